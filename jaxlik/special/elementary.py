@@ -1,0 +1,156 @@
+"""Elementwise functions with cheap, stable derivatives, to stand in for JAX's in a likelihood.
+
+They keep the type of float32 and float64 arguments. Each derivative rule is written in terms of
+functions that have rules of their own, so higher derivatives are as stable as the first.
+"""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+from jaxlik.special import kernels
+from jaxlik.special.kernels import like, where
+
+
+def as_floats(*arguments: ArrayLike) -> list[Array]:
+    """The arguments in their common type, which is float32 or float64."""
+    dtype = jnp.result_type(*arguments)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        dtype = jnp.result_type(float)
+    return [jnp.asarray(argument, jnp.promote_types(dtype, "float32")) for argument in arguments]
+
+
+def _with_slope(
+    slope: Callable[[Array], Array],
+) -> Callable[[Callable[[Array], Array]], Callable[[ArrayLike], Array]]:
+    """Give a function of one argument its derivative."""
+
+    def decorate(value: Callable[[Array], Array]) -> Callable[[ArrayLike], Array]:
+        function = jax.custom_jvp(value)
+        function.defjvp(lambda xs, dxs: (function(*xs), slope(*xs) * dxs[0]))
+        return wraps(value)(lambda x: function(*as_floats(x)))
+
+    return decorate
+
+
+@jax.custom_jvp
+def _sigmoid_pair(x: Array) -> tuple[Array, Array]:
+    """sigmoid(x) and sigmoid(-x), both to full relative accuracy, from one exponential."""
+    odds_against = lax.exp(-x)
+    p = 1 / (1 + odds_against)
+    return p, lax.select(x > 0, odds_against * p, 1 - p)
+
+
+@_sigmoid_pair.defjvp
+def _sigmoid_pair_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple:
+    p, q = _sigmoid_pair(*primals)
+    change = p * q * tangents[0]
+    return (p, q), (change, -change)
+
+
+def sigmoid(x: ArrayLike) -> Array:
+    """1 / (1 + exp(-x))."""
+    return _sigmoid_pair(*as_floats(x))[0]
+
+
+@_with_slope(sigmoid)
+def softplus(x: Array) -> Array:
+    """log(1 + exp(x)), with its value and derivatives accurate in both tails.
+
+    Args:
+        x: An array or a number.
+
+    Returns:
+        An array of the shape of `x`.
+    """
+    return lax.max(x, like(x, 0)) + kernels.softplus_excess(x)
+
+
+def _difference(a: Array, b: Array) -> Array:
+    """a - b, but zero between equal infinities. The test compiles away if `a` is a constant."""
+    return where(~lax.is_finite(a) & (a == b), 0, a - b)
+
+
+@jax.custom_jvp
+def _logaddexp(a: Array, b: Array) -> Array:
+    return jnp.maximum(a, b) + kernels.softplus_excess(_difference(a, b))
+
+
+def _logaddexp_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    (a, b), (da, db) = primals, tangents
+    if isinstance(db, SymbolicZero):
+        (a, b), (da, db) = (b, a), (db, da)
+    share_b, share_a = _sigmoid_pair(-_difference(a, b))
+    change = share_b * db if isinstance(da, SymbolicZero) else share_b * db + share_a * da
+    return _logaddexp(a, b), change
+
+
+_logaddexp.defjvp(_logaddexp_jvp, symbolic_zeros=True)
+
+
+def logaddexp(a: ArrayLike, b: ArrayLike) -> Array:
+    """log(exp(a) + exp(b)). Equal infinities share the derivative equally."""
+    return _logaddexp(*as_floats(a, b))
+
+
+@_with_slope(lambda x: 1 / x)
+def log(x: Array) -> Array:
+    """The natural logarithm."""
+    return kernels.log(x)
+
+
+@_with_slope(lambda x: 1 / (1 + x))
+def log1p(x: Array) -> Array:
+    """log(1 + x)."""
+    return kernels.log1p(x)
+
+
+@_with_slope(lambda x: jax.jvp(kernels.trigamma, (x,), (lax.full_like(x, 1),))[1])
+def trigamma(x: Array) -> Array:
+    """The second derivative of lgamma."""
+    return kernels.trigamma(x)
+
+
+@_with_slope(trigamma)
+def digamma(x: Array) -> Array:
+    """The derivative of lgamma. Near its zeros the error is small in absolute terms only."""
+    return kernels.digamma(x)
+
+
+@_with_slope(digamma)
+def lgamma(x: Array) -> Array:
+    """The logarithm of the absolute value of the gamma function."""
+    return kernels.lgamma(x)
+
+
+def _log_ndtr_curvature(x: Array) -> Array:
+    """-m (x + m) for the inverse Mills ratio m; on the left the sum would cancel."""
+    far = kernels.NORMAL_FAR[kernels.bits(x)]
+    near = lax.clamp(like(x, -far), x, like(x, far))
+    ratio = inverse_mills(near)
+    excess = kernels.hazard_excess(lax.select(x < 0, -near, near))
+    return -ratio * lax.select(x < 0, excess, near + ratio)
+
+
+@_with_slope(_log_ndtr_curvature)
+def inverse_mills(x: Array) -> Array:
+    """The standard normal density over the distribution function."""
+    return kernels.inverse_mills(x)
+
+
+@_with_slope(inverse_mills)
+def log_ndtr(x: Array) -> Array:
+    """The logarithm of the standard normal distribution function."""
+    return kernels.log_ndtr(x)
+
+
+@_with_slope(lambda x: 2 / math.sqrt(math.pi) * lax.exp(-x * x))
+def erf(x: Array) -> Array:
+    """The error function."""
+    return kernels.erf(x)

@@ -1,0 +1,175 @@
+"""Values of the elementary functions, as branch-free arithmetic that XLA vectorises.
+
+XLA's CPU backend calls the scalar C library for several of these, and spends a division on each
+term of its gamma functions. Derivative rules are in `elementary`. Every function takes a float32 or
+float64 array; `jit` is there so that each is traced and lowered once however often a model uses it.
+"""
+
+import math
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxlik.special import coefficients as fitted
+
+SQRT_TWO_PI = math.sqrt(2 * math.pi)
+
+# Past these the rational functions have reached their limits, and their powers would overflow.
+GAMMA_FAR = {32: 2e7, 64: 1e17}
+NORMAL_FAR = {32: 4e3, 64: 1e9}
+
+
+def bits(x: Array) -> int:
+    return 8 * x.dtype.itemsize
+
+
+def like(x: Array, value: float) -> Array:
+    """A scalar of the type of `x`."""
+    return x.dtype.type(value)
+
+
+def where(condition: Array, value: float, otherwise: Array) -> Array:
+    return lax.select(condition, lax.full_like(otherwise, value), otherwise)
+
+
+def polynomial(table: fitted.Table, x: Array) -> Array:
+    *rest, total = (like(x, coefficient) for coefficient in table[bits(x)])
+    for coefficient in reversed(rest):
+        total = lax.add(lax.mul(total, x), coefficient)
+    return total
+
+
+def _log_near_one(table: fitted.Table, f: Array) -> Array:
+    """log(1 + f) = 2 atanh(s), arranged so that the rounding of s touches only a correction."""
+    s = f / (f + 2)
+    square = s * s
+    return f - s * (f - square * polynomial(table, square))
+
+
+def _log(x: Array, less_one: Array | None = None) -> Array:
+    """log(x) from its exponent and mantissa; `less_one` is x - 1 where that is known better."""
+    integer = np.dtype(f"int{bits(x)}").type
+    width = integer(np.finfo(x.dtype).nmant)
+    pattern = lax.bitcast_convert_type(x, integer)
+    offset = lax.sub(pattern, np.asarray(math.sqrt(0.5), x.dtype).view(integer))
+    exponent = lax.shift_right_arithmetic(offset, width)
+    mantissa = lax.bitcast_convert_type(lax.sub(pattern, lax.shift_left(exponent, width)), x.dtype)
+    # By way of int32, because AVX2 cannot convert int64.
+    power = lax.convert_element_type(lax.convert_element_type(exponent, np.int32), x.dtype)
+    f = mantissa - 1
+    if less_one is not None:
+        f = lax.select(power == 0, less_one, f)
+    value = power * math.log(2) + _log_near_one(fitted.ATANH_NARROW, f)
+    edge = where(x == 0, -math.inf, where(x < 0, math.nan, x))
+    return lax.select((x > 0) & (x < math.inf), value, edge)
+
+
+@jax.jit
+def log(x: Array) -> Array:
+    return lax.log(x) if bits(x) == 32 else _log(x)
+
+
+@jax.jit
+def log1p(x: Array) -> Array:
+    return _log(x + 1, x)
+
+
+@jax.jit
+def softplus_excess(x: Array) -> Array:
+    """log(1 + exp(-|x|))."""
+    return _log_near_one(fitted.ATANH_WIDE, lax.exp(-lax.abs(x)))
+
+
+def _from_nearest_integer(x: Array) -> Array:
+    return x - lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+@jax.jit
+def lgamma(x: Array) -> Array:
+    size = lax.abs(x)
+    log_size = log(size)
+    below_one = size < 1
+    z = lax.select(below_one, size, size - 1)
+    ratio = polynomial(fitted.LGAMMA_TOP, z) / polynomial(fitted.LGAMMA_BOTTOM, z)
+    small = (size - 1) * lax.select(below_one, size, size - 2) * ratio
+    small = lax.select(below_one, small - log_size, small)
+    inverse = 1 / size
+    remainder = inverse * polynomial(fitted.STIRLING, inverse * inverse)
+    large = (size - 0.5) * (log_size - 1) + (remainder + (math.log(SQRT_TWO_PI) - 0.5))
+    value = lax.select(size < 5, small, large)
+
+    r = _from_nearest_integer(size)
+    log_sine = log(lax.abs(r) * polynomial(fitted.SINC, r * r))
+    reflected = where(r == 0, math.inf, -(log_sine + log_size + value))
+    return where(size == math.inf, math.inf, lax.select(x < 0, reflected, value))
+
+
+def _pi_cotangent(r: Array) -> Array:
+    """pi cot(pi r) for |r| <= 1/2."""
+    square = r * r
+    return (1 - 4 * square) * polynomial(fitted.COTANGENT, square) / (r - r * square)
+
+
+@jax.jit
+def digamma(x: Array) -> Array:
+    reflect = x <= 0
+    z = lax.select(reflect, 1 - x, x)
+    near = lax.min(z, like(x, GAMMA_FAR[bits(x)]))
+    top, bottom = polynomial(fitted.DIGAMMA_TOP, near), polynomial(fitted.DIGAMMA_BOTTOM, near)
+    r = _from_nearest_integer(x)
+    reflection = where(~reflect, 0, where(r == 0, math.nan, _pi_cotangent(r)))
+    return log(z + 0.5) - top / (z * bottom) - reflection
+
+
+@jax.jit
+def trigamma(x: Array) -> Array:
+    """Safe to differentiate: the branch that is not taken stays finite."""
+    reflect = x < 0
+    z = lax.select(reflect, 1 - x, x)
+    near = lax.min(z, like(x, GAMMA_FAR[bits(x)]))
+    ratio = polynomial(fitted.TRIGAMMA_TOP, near) / polynomial(fitted.TRIGAMMA_BOTTOM, near)
+    value = lax.square(1 / z) + ratio / (z + 0.5)
+    cotangent = _pi_cotangent(where(~reflect, 0.5, _from_nearest_integer(x)))
+    return lax.select(reflect, math.pi**2 + cotangent * cotangent - value, value)
+
+
+def _normal_parts(x: Array) -> tuple[Array, Array, Array]:
+    """The normal density at x, and the top and the bottom of the hazard at |x|, up to far out."""
+    near = lax.min(lax.abs(x), like(x, NORMAL_FAR[bits(x)]))
+    top, bottom = polynomial(fitted.HAZARD_TOP, near), polynomial(fitted.HAZARD_BOTTOM, near)
+    return lax.exp(-0.5 * x * x) * (1 / SQRT_TWO_PI), near * bottom + top, bottom
+
+
+@jax.jit
+def hazard_excess(x: Array) -> Array:
+    """The normal hazard less x, for 0 <= x <= NORMAL_FAR. Safe to differentiate."""
+    return polynomial(fitted.HAZARD_TOP, x) / polynomial(fitted.HAZARD_BOTTOM, x)
+
+
+@jax.jit
+def inverse_mills(x: Array) -> Array:
+    """The normal density over the normal distribution function."""
+    density, top, bottom = _normal_parts(x)
+    left = x < 0
+    ratio = lax.select(left, top, density * top) / lax.select(left, bottom, top - density * bottom)
+    return lax.max(ratio, -x)
+
+
+@jax.jit
+def log_ndtr(x: Array) -> Array:
+    density, top, bottom = _normal_parts(x)
+    left = x < 0
+    ratio = lax.select(left, SQRT_TWO_PI * top, -density * bottom) / lax.select(left, bottom, top)
+    logarithm = log1p(lax.select(left, ratio - 1, ratio))
+    return lax.select(left, -0.5 * x * x - logarithm, logarithm)
+
+
+@jax.jit
+def erf(x: Array) -> Array:
+    if bits(x) == 32:
+        return lax.erf(x)
+    density, top, bottom = _normal_parts(math.sqrt(2) * x)
+    outer = 1 - 2 * density * bottom / top
+    inner = x * polynomial(fitted.ERF, x * x)
+    return lax.select(lax.abs(x) < 0.75, inner, lax.select(x < 0, -outer, outer))
