@@ -16,7 +16,7 @@ from jaxlik.special import coefficients as fitted
 SQRT_TWO_PI = math.sqrt(2 * math.pi)
 
 # Past these the rational functions have reached their limits, and their powers would overflow.
-GAMMA_FAR = {32: 2e7, 64: 1e17}
+DIGAMMA_FAR = {32: 2e7, 64: 1e17}
 NORMAL_FAR = {32: 4e3, 64: 1e9}
 
 
@@ -115,7 +115,7 @@ def _pi_cotangent(r: Array) -> Array:
 def digamma(x: Array) -> Array:
     reflect = x <= 0
     z = lax.select(reflect, 1 - x, x)
-    near = lax.min(z, like(x, GAMMA_FAR[bits(x)]))
+    near = lax.min(z, like(x, DIGAMMA_FAR[bits(x)]))
     top, bottom = polynomial(fitted.DIGAMMA_TOP, near), polynomial(fitted.DIGAMMA_BOTTOM, near)
     r = _from_nearest_integer(x)
     reflection = where(~reflect, 0, where(r == 0, math.nan, _pi_cotangent(r)))
@@ -127,9 +127,9 @@ def trigamma(x: Array) -> Array:
     """Safe to differentiate: the branch that is not taken stays finite."""
     reflect = x < 0
     z = lax.select(reflect, 1 - x, x)
-    near = lax.min(z, like(x, GAMMA_FAR[bits(x)]))
-    ratio = polynomial(fitted.TRIGAMMA_TOP, near) / polynomial(fitted.TRIGAMMA_BOTTOM, near)
-    value = lax.square(1 / z) + ratio / (z + 0.5)
+    t = 1 / (z + 1)
+    ratio = polynomial(fitted.TRIGAMMA_TOP, t) / polynomial(fitted.TRIGAMMA_BOTTOM, t)
+    value = lax.square(1 / z) + t * ratio
     cotangent = _pi_cotangent(where(~reflect, 0.5, _from_nearest_integer(x)))
     return lax.select(reflect, math.pi**2 + cotangent * cotangent - value, value)
 
