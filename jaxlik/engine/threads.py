@@ -1,0 +1,110 @@
+"""Running a job's batches on this machine's cores and devices."""
+
+import contextvars
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from time import perf_counter
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlik.engine import sizing
+from jaxlik.engine.ledger import Ledger
+from jaxlik.engine.runner import Runner, Stopped
+
+_WORTH_THREADS = 1e-3  # seconds; a stage that ends sooner gains less than threads cost
+
+# JAX keeps these for each thread. Left behind, they would change results and force a compilation.
+_THREAD_SETTINGS = (
+    "debug_infs",
+    "debug_nans",
+    "default_device",
+    "default_matmul_precision",
+    "default_prng_impl",
+    "disable_jit",
+    "enable_x64",
+    "numpy_dtype_promotion",
+    "numpy_rank_promotion",
+    "threefry_partitionable",
+)
+
+
+def run_here(runner: Runner, ledger: Ledger, *, nested: bool) -> None:
+    """Finish `ledger` in this process: on the calling thread alone, if the run is nested."""
+    for stage in range(len(runner.stages)):
+        if ledger.finished < ledger.count:
+            _run_stage(runner, ledger, stage, nested)
+
+
+def _run_stage(runner: Runner, ledger: Ledger, stage: int, nested: bool) -> None:
+    last = stage == len(runner.stages) - 1
+    batches = ledger.batches(stage, runner.sizes[stage], last=last)
+
+    def work(indices: np.ndarray, device: Any) -> None:
+        ledger.record(stage, indices, runner.compute(stage, indices, device), last=last)
+
+    began = perf_counter()
+    for indices in batches:
+        work(indices, runner.devices[0])
+        if not nested and perf_counter() - began > _WORTH_THREADS:
+            slots = runner.slots(stage, sizing.usable_cores())
+            _share_out(work, batches, slots, runner.stop)
+
+
+def _share_out(
+    work: Callable[[np.ndarray, Any], None],
+    batches: Iterator[np.ndarray],
+    slots: list[Any],
+    stop: threading.Event,
+) -> None:
+    """Work through `batches` with a thread for each slot, of which the caller's is the first."""
+    ahead = list(itertools.islice(batches, len(slots)))
+    queue, taking = itertools.chain(ahead, batches), threading.Lock()
+    settings = {name: getattr(jax.config, f"jax_{name}") for name in _THREAD_SETTINGS}
+    errors: list[BaseException] = []
+
+    def drain(device: Any) -> None:
+        while True:
+            with taking:
+                indices = next(queue, None)
+            if indices is None:
+                return
+            work(indices, device)
+
+    def assist(device: Any, done: threading.Event) -> None:
+        try:
+            with ExitStack() as stack:
+                for name, value in settings.items():
+                    if value != getattr(jax.config, f"jax_{name}"):
+                        stack.enter_context(getattr(jax, name)(value))
+                drain(device)
+        except BaseException as error:
+            errors.append(error)
+            stop.set()
+        finally:
+            done.set()
+
+    # Events, since a `Thread.join` that Ctrl-C has interrupted takes the thread for ended.
+    helpers: list[threading.Event] = []
+    try:
+        for device in slots[1 : len(ahead)]:
+            done = threading.Event()
+            arguments = (assist, device, done)
+            threading.Thread(target=contextvars.copy_context().run, args=arguments).start()
+            helpers.append(done)
+        drain(slots[0])
+        for done in helpers:
+            done.wait()
+    except Stopped:
+        pass  # a helper has failed, and its error is raised below
+    except BaseException:
+        stop.set()
+        raise
+    finally:
+        for done in helpers:
+            done.wait()
+    if errors:
+        raise errors[0]
