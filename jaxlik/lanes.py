@@ -1,0 +1,47 @@
+"""Loops written for a whole batch at once, in place of the ones `jax.vmap` would derive.
+
+Under `vmap`, a loop runs every lane for as long as the slowest, through gathers and scatters.
+XLA's CPU backend compiles a loop over scalars to one native loop, which is far quicker.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def over_lanes(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Make `vmap` add its lanes to the leading axis of every argument of `function`.
+
+    `function` must treat the rows along that axis independently. It gets no derivative.
+    """
+    merged = jax.custom_batching.custom_vmap(function)
+
+    @merged.def_vmap
+    def merge(size: int, is_batched: Any, *args: Any) -> tuple[Array, bool]:
+        args = jax.tree.map(
+            lambda x, batched: x if batched else jnp.broadcast_to(x, (size, *x.shape)),
+            args,
+            tuple(is_batched),
+        )
+        rows = jax.tree.leaves(args)[0].shape[1]
+        result = merged(*jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), args))
+        return result.reshape(size, rows, *result.shape[1:]), True
+
+    return lambda *args: merged(*jax.lax.stop_gradient(args))
+
+
+def read(array: Array, position: Array) -> Array:
+    """`array[position]` along the leading axis, with no handling of negative positions."""
+    return jax.lax.dynamic_index_in_dim(
+        array, position, keepdims=False, allow_negative_indices=False
+    )
+
+
+def write(array: Array, position: Array, value: Array) -> Array:
+    """`array.at[position].set(value)`, in the form that XLA does in place inside a loop."""
+    return jax.lax.dynamic_update_index_in_dim(
+        array, value, position, 0, allow_negative_indices=False
+    )

@@ -1,0 +1,57 @@
+"""Uniform indices and their counts, by integer arithmetic that is the same on every device."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxlik.errors import InputError
+from jaxlik.random.bits import below, stream_of
+
+LARGEST_RANGE = 2**31 - 1
+# Up to here 32 bits a draw keep each probability within a relative 2**-17 of 1 / n.
+LARGEST_HALF_WORD_RANGE = 2**15
+
+
+def indices(
+    key: ArrayLike, n: ArrayLike, shape: Sequence[int], *, bound: int | None = None
+) -> Array:
+    """Draw int32 values uniformly from `range(n)`.
+
+    Args:
+        key: A random key.
+        n: An integer, or an array of them that broadcasts to `shape`. Where it is 0, so is the
+            draw.
+        shape: The shape of the result.
+        bound: An upper bound on an `n` that is a JAX array. A small one halves the bits used, and
+            so changes the draws.
+
+    Raises:
+        InputError: If `n` does not fit an int32.
+    """
+    if bound is None:
+        bound = LARGEST_RANGE if isinstance(n, Array) else int(np.max(n, initial=0))
+    if not 0 <= bound <= LARGEST_RANGE:
+        raise InputError(f"Indices can be drawn from at most {LARGEST_RANGE} rows, not {bound}.")
+    size = math.prod(shape)
+    half = (size + 1) // 2
+    n = jnp.broadcast_to(jnp.asarray(n).astype(jnp.uint32), shape).ravel()
+    stream = stream_of(key)
+    positions = jnp.arange(half, dtype=jnp.uint64)
+    words = stream.words(positions)
+    if bound <= LARGEST_HALF_WORD_RANGE:
+        first, second = words >> 32 << 32, words << 32
+    else:
+        first, second = words, stream.words(positions + half)
+    # Joining two halves also keeps the hash out of the gather that follows, which is not vectorised.
+    halves = [below(first, n[:half]), below(second[: size - half], n[half:])]
+    return jnp.concatenate(halves).reshape(shape)
+
+
+def counts(key: ArrayLike, n: int, draws: int, dtype: DTypeLike = jnp.int32) -> Array:
+    """How often each of `range(n)` turns up in `indices(key, n, (draws,))`."""
+    cells = jnp.zeros(n, dtype).at[indices(key, n, (draws,))]
+    return cells.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
