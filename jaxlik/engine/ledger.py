@@ -33,13 +33,10 @@ class Ledger:
 
     def batches(self, stage: int, size: int, *, last: bool) -> Iterator[np.ndarray]:
         """The indices of each batch that `stage` has yet to compute."""
-        if stage == 0 and not last:
-            return self._aligned(size, lambda levels: levels == 0)
-        if stage == 0:
-            return self._aligned(size, lambda levels: levels != FINISHED)
         # The last stage also takes what a checkpoint left for stages that this job lacks.
         highest = FINISHED - 1 if last else stage
-        return self._compacted(size, lambda levels: (levels >= stage) & (levels <= highest))
+        cut = self._aligned if stage == 0 else self._compacted
+        return cut(size, lambda levels: (levels >= stage) & (levels <= highest))
 
     def record(self, stage: int, indices: np.ndarray, outputs: Outputs, *, last: bool) -> None:
         """Store what `stage` gave for `indices`, which are in increasing order."""
@@ -71,8 +68,9 @@ class Ledger:
             self.outputs = _allocate(outputs, self.count)
         if _shapes(outputs) != _shapes(self.outputs):
             raise InputError(
-                f"Every replicate must give the same outputs, but some gave {_shapes(self.outputs)} "
-                f"and others {_shapes(outputs)}. Return values whose shapes do not vary."
+                f"Every replicate must give the same outputs, but their shapes were "
+                f"{_shapes(self.outputs)} and then {_shapes(outputs)}. Return the same names and "
+                "shapes every time."
             )
         for name, values in outputs.items():
             held = self.outputs[name]

@@ -53,6 +53,8 @@ class Options:
                 "executor must be a Dask client, such as dask.distributed.Client(cluster), not a "
                 f"{type(self.executor).__name__}. Leave it out to use all cores of this machine."
             )
+        if getattr(self.executor, "asynchronous", False):
+            raise InputError("executor must be a Dask client made without asynchronous=True.")
 
     @property
     def folder(self) -> Path | None:

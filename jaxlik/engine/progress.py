@@ -54,7 +54,8 @@ class Progress:
             self._bar = tqdm(
                 desc=self._label, total=total, initial=self._finished(), unit="", smoothing=0
             )
-        self._bar.n = self._finished()
-        self._bar.refresh()
+        else:
+            self._bar.n = self._finished()
+            self._bar.refresh()
         watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._due = monotonic() + (_REDRAW if watched else _REDRAW_IN_LOG)

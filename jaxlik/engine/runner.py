@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxlik.engine import sizing
-from jaxlik.engine.job import Job
+from jaxlik.engine.job import DEFERRED, Job
 
 Outputs = dict[str, np.ndarray]
 
@@ -91,6 +91,8 @@ class Runner:
 
 def concatenate(parts: list[Outputs]) -> Outputs:
     """Join the outputs of consecutive batches."""
+    if any(DEFERRED in part for part in parts):
+        parts = [{DEFERRED: np.zeros(len(next(iter(p.values()))), bool), **p} for p in parts]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 

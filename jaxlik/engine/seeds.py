@@ -72,7 +72,7 @@ def replicate_key(seed_words: ArrayLike, index: ArrayLike, impl: str = "philox4x
     """
     words = jnp.asarray(seed_words).astype(jnp.uint64)
     half = np.uint64(32)
-    # SplitMix64: each step is a bijection, and it compiles faster than `fold_in`, which can collide.
+    # SplitMix64: every step is a bijection, whereas Philox's `fold_in` can collide.
     step = jnp.asarray(index).astype(jnp.uint64) * np.uint64(0x9E3779B97F4A7C15)
     state = ((words[0] << half) | words[1]) + step
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -55,7 +55,7 @@ def batch_size(stage: Stage, device: Any, count: int, asked: int | None, *, firs
     lanes = stage.lanes
     if stage.padded and device.platform != "cpu":
         lanes *= _FIRST_STAGE_GAIN if first else _LATER_STAGE_GAIN
-    # Powers of two let runs of similar counts share a compilation; half leaves room for two at once.
+    # Powers of two let similar counts share a compilation. Half leaves room for a second batch.
     return int(max(1, min(lanes, _round_down(2 * count - 1), _round_down(fits // 2))))
 
 

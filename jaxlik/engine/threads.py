@@ -4,32 +4,17 @@ import contextvars
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from time import perf_counter
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxlik.engine import sizing
 from jaxlik.engine.ledger import Ledger
 from jaxlik.engine.runner import Runner, Stopped
+from jaxlik.engine.settings import applied, current_settings
 
 _WORTH_THREADS = 1e-3  # seconds; a stage that ends sooner gains less than threads cost
-
-# JAX keeps these for each thread. Left behind, they would change results and force a compilation.
-_THREAD_SETTINGS = (
-    "debug_infs",
-    "debug_nans",
-    "default_device",
-    "default_matmul_precision",
-    "default_prng_impl",
-    "disable_jit",
-    "enable_x64",
-    "numpy_dtype_promotion",
-    "numpy_rank_promotion",
-    "threefry_partitionable",
-)
 
 
 def run_here(runner: Runner, ledger: Ledger, *, nested: bool) -> None:
@@ -63,7 +48,7 @@ def _share_out(
     """Work through `batches` with a thread for each slot, of which the caller's is the first."""
     ahead = list(itertools.islice(batches, len(slots)))
     queue, taking = itertools.chain(ahead, batches), threading.Lock()
-    settings = {name: getattr(jax.config, f"jax_{name}") for name in _THREAD_SETTINGS}
+    settings = current_settings()
     errors: list[BaseException] = []
 
     def drain(device: Any) -> None:
@@ -76,10 +61,7 @@ def _share_out(
 
     def assist(device: Any, done: threading.Event) -> None:
         try:
-            with ExitStack() as stack:
-                for name, value in settings.items():
-                    if value != getattr(jax.config, f"jax_{name}"):
-                        stack.enter_context(getattr(jax, name)(value))
+            with applied(settings):
                 drain(device)
         except BaseException as error:
             errors.append(error)
