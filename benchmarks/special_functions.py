@@ -19,6 +19,8 @@ CASES = {
     "softplus": (jax.nn.softplus, elementary.softplus, REAL),
     "sigmoid": (jax.nn.sigmoid, elementary.sigmoid, REAL),
     "logaddexp": (lambda x: jnp.logaddexp(x, -x), lambda x: elementary.logaddexp(x, -x), REAL),
+    "exp": (jnp.exp, elementary.exp, REAL),
+    "power": (lambda x: x ** (x / 7), lambda x: elementary.power(x, x / 7), POSITIVE),
     "log": (jnp.log, elementary.log, POSITIVE),
     "log1p": (jnp.log1p, elementary.log1p, POSITIVE),
     "lgamma": (jsp.gammaln, elementary.lgamma, POSITIVE),

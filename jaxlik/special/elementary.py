@@ -42,7 +42,7 @@ def _with_slope(
 @jax.custom_jvp
 def _sigmoid_pair(x: Array) -> tuple[Array, Array]:
     """sigmoid(x) and sigmoid(-x), both to full relative accuracy, from one exponential."""
-    odds_against = lax.exp(-x)
+    odds_against = kernels.exp(-x)
     p = 1 / (1 + odds_against)
     return p, lax.select(x > 0, odds_against * p, 1 - p)
 
@@ -99,6 +99,12 @@ def logaddexp(a: ArrayLike, b: ArrayLike) -> Array:
     return _logaddexp(*as_floats(a, b))
 
 
+@_with_slope(lambda x: exp(x))
+def exp(x: Array) -> Array:
+    """The exponential."""
+    return kernels.exp(x)
+
+
 @_with_slope(lambda x: 1 / x)
 def log(x: Array) -> Array:
     """The natural logarithm."""
@@ -109,6 +115,28 @@ def log(x: Array) -> Array:
 def log1p(x: Array) -> Array:
     """log(1 + x)."""
     return kernels.log1p(x)
+
+
+_power = jax.custom_jvp(kernels.power)
+
+
+def _power_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    (x, y), (dx, dy) = primals, tangents
+    value = _power(x, y)
+    changes = []
+    if not isinstance(dx, SymbolicZero):
+        changes.append(y * _power(where((x == 0) & (y == 0), 1, x), y - 1) * dx)
+    if not isinstance(dy, SymbolicZero):
+        changes.append(value * log(where(x == 0, 1, x)) * dy)
+    return value, sum(changes[1:], changes[0])
+
+
+_power.defjvp(_power_jvp, symbolic_zeros=True)
+
+
+def power(x: ArrayLike, y: ArrayLike) -> Array:
+    """x ** y, by way of exp(y log |x|): about as accurate as a rounding of `y` allows."""
+    return _power(*jnp.broadcast_arrays(*as_floats(x, y)))
 
 
 @_with_slope(lambda x: jax.jvp(kernels.trigamma, (x,), (lax.full_like(x, 1),))[1])
@@ -150,7 +178,7 @@ def log_ndtr(x: Array) -> Array:
     return kernels.log_ndtr(x)
 
 
-@_with_slope(lambda x: 2 / math.sqrt(math.pi) * lax.exp(-x * x))
+@_with_slope(lambda x: 2 / math.sqrt(math.pi) * exp(-x * x))
 def erf(x: Array) -> Array:
     """The error function."""
     return kernels.erf(x)

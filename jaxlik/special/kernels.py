@@ -14,6 +14,10 @@ from jax import Array, lax
 from jaxlik.special import coefficients as fitted
 
 SQRT_TWO_PI = math.sqrt(2 * math.pi)
+# log(2) in two parts; the first has few enough bits for its whole multiples to be exact.
+LOG_TWO_HEAD, LOG_TWO_TAIL = 0.6931471803691238, 1.9082149292705877e-10
+EXP_EVEN: fitted.Table = {64: (1, 5 / 44, 1 / 792, 1 / 665280)}
+EXP_ODD: fitted.Table = {64: (1 / 2, 1 / 66, 1 / 15840)}
 
 # Past these the rational functions have reached their limits, and their powers would overflow.
 DIGAMMA_FAR = {32: 2e7, 64: 1e17}
@@ -40,9 +44,36 @@ def polynomial(table: fitted.Table, x: Array) -> Array:
     return total
 
 
+@jax.jit
+def exp(x: Array) -> Array:
+    """2^k exp(r), with the (6, 6) Pade approximant for |r| <= log(2) / 2."""
+    if bits(x) == 32:
+        return lax.exp(x)
+    x = lax.clamp(like(x, -750), x, like(x, 710))
+    k = _nearest_integer(x * (1 / math.log(2)))
+    r = (x - k * LOG_TWO_HEAD) - k * LOG_TWO_TAIL
+    square = r * r
+    even, odd = polynomial(EXP_EVEN, square), r * polynomial(EXP_ODD, square)
+    # 2^k goes in as two halves, each in range. Ending on a division keeps XLA from recomputing the
+    # whole function in every kernel that uses it.
+    half = lax.floor(0.5 * k)
+    return (even + odd) * _power_of_two(k - half) / ((even - odd) * _power_of_two(-half))
+
+
+def _power_of_two(k: Array) -> Array:
+    """2^k for a whole float64 k: the addition leaves the biased exponent in the lowest bits."""
+    pattern = lax.bitcast_convert_type(k + (2.0**52 + 1023), np.int64)
+    return lax.bitcast_convert_type(lax.shift_left(pattern, np.int64(52)), np.float64)
+
+
+def _nearest_integer(x: Array) -> Array:
+    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
 def _log_near_one(table: fitted.Table, f: Array) -> Array:
     """log(1 + f) = 2 atanh(s), arranged so that the rounding of s touches only a correction."""
-    s = f / (f + 2)
+    # XLA would start a new kernel at f / (f + 2), a quotient of two arrays with several consumers.
+    s = f * (1 / (f + 2))
     square = s * s
     return f - s * (f - square * polynomial(table, square))
 
@@ -78,11 +109,15 @@ def log1p(x: Array) -> Array:
 @jax.jit
 def softplus_excess(x: Array) -> Array:
     """log(1 + exp(-|x|))."""
-    return _log_near_one(fitted.ATANH_WIDE, lax.exp(-lax.abs(x)))
+    return _log_near_one(fitted.ATANH_WIDE, exp(-lax.abs(x)))
 
 
-def _from_nearest_integer(x: Array) -> Array:
-    return x - lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+@jax.jit
+def power(x: Array, y: Array) -> Array:
+    size = exp(where((y == 0) | (lax.abs(x) == 1), 0, y * log(lax.abs(x))))
+    whole, even = lax.floor(y) == y, lax.floor(0.5 * y) == 0.5 * y
+    negative = where(~whole, math.nan, lax.full_like(size, -1))
+    return size * where(~(x < 0) | even, 1, negative)
 
 
 @jax.jit
@@ -99,7 +134,7 @@ def lgamma(x: Array) -> Array:
     large = (size - 0.5) * (log_size - 1) + (remainder + (math.log(SQRT_TWO_PI) - 0.5))
     value = lax.select(size < 5, small, large)
 
-    r = _from_nearest_integer(size)
+    r = size - _nearest_integer(size)
     log_sine = log(lax.abs(r) * polynomial(fitted.SINC, r * r))
     reflected = where(r == 0, math.inf, -(log_sine + log_size + value))
     return where(size == math.inf, math.inf, lax.select(x < 0, reflected, value))
@@ -117,7 +152,7 @@ def digamma(x: Array) -> Array:
     z = lax.select(reflect, 1 - x, x)
     near = lax.min(z, like(x, DIGAMMA_FAR[bits(x)]))
     top, bottom = polynomial(fitted.DIGAMMA_TOP, near), polynomial(fitted.DIGAMMA_BOTTOM, near)
-    r = _from_nearest_integer(x)
+    r = x - _nearest_integer(x)
     reflection = where(~reflect, 0, where(r == 0, math.nan, _pi_cotangent(r)))
     return log(z + 0.5) - top / (z * bottom) - reflection
 
@@ -130,7 +165,7 @@ def trigamma(x: Array) -> Array:
     t = 1 / (z + 1)
     ratio = polynomial(fitted.TRIGAMMA_TOP, t) / polynomial(fitted.TRIGAMMA_BOTTOM, t)
     value = lax.square(1 / z) + t * ratio
-    cotangent = _pi_cotangent(where(~reflect, 0.5, _from_nearest_integer(x)))
+    cotangent = _pi_cotangent(where(~reflect, 0.5, x - _nearest_integer(x)))
     return lax.select(reflect, math.pi**2 + cotangent * cotangent - value, value)
 
 
@@ -138,7 +173,7 @@ def _normal_parts(x: Array) -> tuple[Array, Array, Array]:
     """The normal density at x, and the top and the bottom of the hazard at |x|, up to far out."""
     near = lax.min(lax.abs(x), like(x, NORMAL_FAR[bits(x)]))
     top, bottom = polynomial(fitted.HAZARD_TOP, near), polynomial(fitted.HAZARD_BOTTOM, near)
-    return lax.exp(-0.5 * x * x) * (1 / SQRT_TWO_PI), near * bottom + top, bottom
+    return exp(-0.5 * x * x) * (1 / SQRT_TWO_PI), near * bottom + top, bottom
 
 
 @jax.jit
@@ -160,7 +195,8 @@ def inverse_mills(x: Array) -> Array:
 def log_ndtr(x: Array) -> Array:
     density, top, bottom = _normal_parts(x)
     left = x < 0
-    ratio = lax.select(left, SQRT_TWO_PI * top, -density * bottom) / lax.select(left, bottom, top)
+    reciprocal = 1 / lax.select(left, bottom, top)
+    ratio = lax.select(left, SQRT_TWO_PI * top, -density * bottom) * reciprocal
     logarithm = log1p(lax.select(left, ratio - 1, ratio))
     return lax.select(left, -0.5 * x * x - logarithm, logarithm)
 
