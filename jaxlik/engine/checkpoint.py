@@ -62,9 +62,9 @@ class Checkpoint:
         for start in range(0, len(changed), step):
             indices = changed[start : start + step]
             rows = as_rows(indices)
-            with ledger.lock:
-                levels = ledger.levels[rows].copy()
-                outputs = {name: _copy(values, rows) for name, values in ledger.outputs.items()}
+            # Levels are read first: rows finished by then never change, and others are redone.
+            levels = ledger.levels[rows].copy()
+            outputs = {name: values[rows] for name, values in ledger.outputs.items()}
             name = f"piece-{job}-{indices[0]:010d}-{secrets.token_hex(6)}.npz"
             piece = Piece(indices, levels, outputs)
             piece.write(self._manifest.folder / name, self._manifest.owner(job))
@@ -76,10 +76,6 @@ class Checkpoint:
                 ledger = self._ledgers[job]
                 if piece := Piece.read(path, self._manifest.owner(job), ledger.count):
                     ledger.merge(piece.indices, piece.levels, piece.outputs)
-
-
-def _copy(values: np.ndarray, rows: Rows) -> np.ndarray:
-    return values[rows].copy() if isinstance(rows, slice) else values.take(rows, axis=0)
 
 
 def _union(changes: list[Rows]) -> np.ndarray:

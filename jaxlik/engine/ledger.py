@@ -29,7 +29,7 @@ class Ledger:
         self.outputs: Outputs = {}
         self.finished = 0
         self.on_record: Callable[[Rows], None] | None = None
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
 
     def batches(self, stage: int, size: int, *, last: bool) -> Iterator[np.ndarray]:
         """The indices of each batch that `stage` has yet to compute."""
@@ -51,7 +51,7 @@ class Ledger:
     def merge(self, indices: np.ndarray, levels: np.ndarray, outputs: Outputs) -> Rows:
         """Store the rows that are further along than those held, and say which they were."""
         rows = as_rows(indices)
-        with self.lock:
+        with self._lock:
             news = levels > self.levels[rows]
             if not news.all():
                 rows, levels = indices[news], levels[news]

@@ -39,9 +39,15 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def host_threads() -> int:
+    """A thread for each core, and one to fill in while another stores or saves its batch."""
+    cores = usable_cores()
+    return cores + 1 if cores > 1 else 1
+
+
 def usable_devices() -> Sequence[Any]:
     """All local devices, unless the user has chosen one with `jax.default_device`."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     if chosen is None or isinstance(chosen, str):
         return jax.local_devices(backend=chosen)
     return [chosen]

@@ -35,7 +35,7 @@ def _run_stage(runner: Runner, ledger: Ledger, stage: int, nested: bool) -> None
     for indices in batches:
         work(indices, runner.devices[0])
         if not nested and perf_counter() - began > _WORTH_THREADS:
-            slots = runner.slots(stage, sizing.usable_cores())
+            slots = runner.slots(stage, sizing.host_threads())
             _share_out(work, batches, slots, runner.stop)
 
 

@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -5,6 +6,11 @@ import pytest
 
 # On the path, the toy jobs can be imported by the tests and by the processes that they start.
 sys.path.insert(0, str(Path(__file__).parent))
+
+
+@pytest.fixture
+def same_imports(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
 
 
 @pytest.fixture

@@ -99,7 +99,7 @@ def test_another_batch_size_resumes(tmp_path, one_core):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
-def test_a_stopped_process_is_resumed(tmp_path, name):
+def test_a_stopped_process_is_resumed(tmp_path, name, same_imports):
     number = getattr(signal, name)
     command = [sys.executable, engine_toys.__file__, tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:

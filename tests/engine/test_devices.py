@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 from engine_toys import two_stages
@@ -32,11 +31,10 @@ np.savez(sys.argv[1], chosen=chosen, **spread, **drawn)
 """
 
 
-def test_batches_spread_over_devices_with_the_same_results(tmp_path):
+def test_batches_spread_over_devices_with_the_same_results(tmp_path, same_imports):
     subprocess.run(
         [sys.executable, "-c", PROGRAM, tmp_path / "out.npz"],
         env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "3"},
-        cwd=Path(__file__).parent,
         check=True,
     )
     with np.load(tmp_path / "out.npz") as found:
