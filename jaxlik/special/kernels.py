@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxlik.special import coefficients as fitted
 
 SQRT_TWO_PI = math.sqrt(2 * math.pi)
+STIRLING_FROM = 5
 # log(2) in two parts; the first has few enough bits for its whole multiples to be exact.
 LOG_TWO_HEAD, LOG_TWO_TAIL = 0.6931471803691238, 1.9082149292705877e-10
 EXP_EVEN: fitted.Table = {64: (1, 5 / 44, 1 / 792, 1 / 665280)}
@@ -116,8 +117,14 @@ def softplus_excess(x: Array) -> Array:
 def power(x: Array, y: Array) -> Array:
     size = exp(where((y == 0) | (lax.abs(x) == 1), 0, y * log(lax.abs(x))))
     whole, even = lax.floor(y) == y, lax.floor(0.5 * y) == 0.5 * y
-    negative = where(~whole, math.nan, lax.full_like(size, -1))
+    negative = where(whole, -1, where(x == -math.inf, 1, lax.full_like(size, math.nan)))
     return size * where(~(x < 0) | even, 1, negative)
+
+
+def stirling_remainder(x: Array) -> Array:
+    """What Stirling's formula leaves out of lgamma(x), for x >= STIRLING_FROM."""
+    inverse = 1 / x
+    return inverse * polynomial(fitted.STIRLING, inverse * inverse)
 
 
 @jax.jit
@@ -129,10 +136,9 @@ def lgamma(x: Array) -> Array:
     ratio = polynomial(fitted.LGAMMA_TOP, z) / polynomial(fitted.LGAMMA_BOTTOM, z)
     small = (size - 1) * lax.select(below_one, size, size - 2) * ratio
     small = lax.select(below_one, small - log_size, small)
-    inverse = 1 / size
-    remainder = inverse * polynomial(fitted.STIRLING, inverse * inverse)
+    remainder = stirling_remainder(size)
     large = (size - 0.5) * (log_size - 1) + (remainder + (math.log(SQRT_TWO_PI) - 0.5))
-    value = lax.select(size < 5, small, large)
+    value = lax.select(size < STIRLING_FROM, small, large)
 
     r = size - _nearest_integer(size)
     log_sine = log(lax.abs(r) * polynomial(fitted.SINC, r * r))
