@@ -4,7 +4,46 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from jaxlik import special  # noqa: E402
-from jaxlik.errors import ConvergenceWarning, InputError  # noqa: E402
+from jaxlik import datasets, random, special, stats
+from jaxlik.errors import ConvergenceWarning, InputError
+from jaxlik.fit import Fit
+from jaxlik.inputs.domains import (
+    binary,
+    counts,
+    integers,
+    interval,
+    ordered,
+    positive,
+    positive_definite,
+    real,
+    simplex,
+    unit_interval,
+)
+from jaxlik.inputs.layout import coefficients
+from jaxlik.inputs.source import Samples
+from jaxlik.model import Model
+from jaxlik.solvers.status import Status
 
-__all__ = ["ConvergenceWarning", "InputError", "special"]
+__all__ = [
+    "ConvergenceWarning",
+    "Fit",
+    "InputError",
+    "Model",
+    "Samples",
+    "Status",
+    "binary",
+    "coefficients",
+    "counts",
+    "datasets",
+    "integers",
+    "interval",
+    "ordered",
+    "positive",
+    "positive_definite",
+    "random",
+    "real",
+    "simplex",
+    "special",
+    "stats",
+    "unit_interval",
+]

@@ -45,3 +45,13 @@ def write(array: Array, position: Array, value: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(
         array, value, position, 0, allow_negative_indices=False
     )
+
+
+def unfused(function: Callable[[], Array]) -> Array:
+    """`function()`, computed on its own, in the layout it is written in, and stored once.
+
+    XLA drops an optimization barrier before it fuses loops, but never fuses through a branch.
+    """
+    result = jax.eval_shape(function)
+    always = jax.lax.optimization_barrier(jnp.array(True))
+    return jax.lax.cond(always, function, lambda: jnp.zeros(result.shape, result.dtype))

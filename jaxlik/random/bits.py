@@ -26,7 +26,7 @@ class Stream(NamedTuple):
 
     def words(self, positions: ArrayLike) -> Array:
         """The words at these positions, counted from 0."""
-        return mix(self.seed + self.step + self.step * jnp.asarray(positions, jnp.uint64))
+        return mix(self.seed + self.step + self.step * jnp.asarray(positions).astype(jnp.uint64))
 
 
 def mix(z: Array) -> Array:

@@ -46,7 +46,7 @@ def indices(
         first, second = words >> 32 << 32, words << 32
     else:
         first, second = words, stream.words(positions + half)
-    # Joining two halves also keeps the hash out of the gather that follows, which is not vectorised.
+    # Joining halves also keeps the hash out of a later gather, where it would not be vectorised.
     halves = [below(first, n[:half]), below(second[: size - half], n[half:])]
     return jnp.concatenate(halves).reshape(shape)
 

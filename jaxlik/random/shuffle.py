@@ -56,7 +56,7 @@ def _orders(key: ArrayLike, rows: int, n: int) -> Array:
     """`rows` permutations of `range(n)`."""
     if n < 2:
         return jnp.zeros((rows, n), jnp.int32)
-    words = stream_of(key).words(jnp.arange(rows * n, dtype=jnp.uint64).reshape(rows, n))
+    words = stream_of(key).words(jnp.arange(rows * n).reshape(rows, n))
     return _shuffled(below(words, jnp.arange(1, n + 1, dtype=jnp.uint32)[None]))
 
 

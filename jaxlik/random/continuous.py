@@ -1,0 +1,168 @@
+"""The gamma distribution and its relatives. Draws are differentiable in the parameters."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxlik.random import variates
+from jaxlik.random.arguments import Shape, float_dtype, result_shape
+from jaxlik.random.bits import Stream, stream_of
+from jaxlik.random.elementwise import sample, tabulate
+from jaxlik.random.rejection import REJECTED, rejection_sample, spare_word
+
+# Beyond this a t variate is normal to the last bit.
+LARGEST_DF = 1e30
+
+
+def gamma(
+    key: ArrayLike, a: ArrayLike, shape: Shape = None, dtype: DTypeLike | None = None
+) -> Array:
+    """Draw from the gamma distribution with scale 1.
+
+    Args:
+        key: A random key.
+        a: The shape parameter. A negative one gives NaN.
+        shape: The shape of the result; by default that of `a`.
+        dtype: A floating type; by default float64.
+
+    Example:
+        >>> gamma(jax.random.key(0), 2.5, (3,)).shape
+        (3,)
+    """
+    a = jnp.asarray(a, float)
+    return _gamma(key, a, result_shape(shape, a)).astype(float_dtype(dtype))
+
+
+def chisquare(
+    key: ArrayLike, df: ArrayLike, shape: Shape = None, dtype: DTypeLike | None = None
+) -> Array:
+    """Draw from the chi-squared distribution.
+
+    Args:
+        key: A random key.
+        df: The degrees of freedom. Negative ones give NaN.
+        shape: The shape of the result; by default that of `df`.
+        dtype: A floating type; by default float64.
+    """
+    return (2 * gamma(key, jnp.asarray(df, float) / 2, shape)).astype(float_dtype(dtype))
+
+
+def beta(
+    key: ArrayLike, a: ArrayLike, b: ArrayLike, shape: Shape = None, dtype: DTypeLike | None = None
+) -> Array:
+    """Draw from the beta distribution.
+
+    Args:
+        key: A random key.
+        a: The first shape parameter. One that is not positive gives NaN.
+        b: The second, likewise.
+        shape: The shape of the result; by default that of `a` and `b` together.
+        dtype: A floating type; by default float64.
+    """
+    a, b = jnp.asarray(a, float), jnp.asarray(b, float)
+    return _beta(key, a, b, result_shape(shape, a, b)).astype(float_dtype(dtype))
+
+
+def t(key: ArrayLike, df: ArrayLike, shape: Shape = None, dtype: DTypeLike | None = None) -> Array:
+    """Draw from Student's t distribution.
+
+    Args:
+        key: A random key.
+        df: The degrees of freedom, infinity included. Those that are not positive give NaN.
+        shape: The shape of the result; by default that of `df`.
+        dtype: A floating type; by default float64.
+    """
+    df = jnp.asarray(df, float)
+    return _t(key, df, result_shape(shape, df)).astype(float_dtype(dtype))
+
+
+@partial(jax.jit, static_argnums=2)
+def _gamma(key: ArrayLike, a: Array, shape: tuple[int, ...]) -> Array:
+    base, log_factor = _gamma_parts(stream_of(key), a, shape)
+    return base * jnp.exp(log_factor)
+
+
+@partial(jax.jit, static_argnums=3)
+def _beta(key: ArrayLike, a: Array, b: Array, shape: tuple[int, ...]) -> Array:
+    a, b = jnp.broadcast_arrays(a, b)
+    both = jnp.stack([a, b]).reshape(2, *[1] * (len(shape) - a.ndim), *a.shape)
+    (x, y), (log_x, log_y) = _gamma_parts(stream_of(key), both, (2, *shape))
+    # The factors meet as logarithms, since for tiny shapes both underflow.
+    x, y = x * jnp.exp(jnp.minimum(log_x - log_y, 0)), y * jnp.exp(jnp.minimum(log_y - log_x, 0))
+    is_valid = jnp.broadcast_to((a > 0) & (b > 0), shape)
+    return jnp.where(is_valid, jnp.where(jnp.isinf(x), 1, x / (x + y)), jnp.nan)
+
+
+@partial(jax.jit, static_argnums=2)
+def _t(key: ArrayLike, df: Array, shape: tuple[int, ...]) -> Array:
+    df = jnp.where(df > 0, jnp.minimum(df, LARGEST_DF), jnp.nan)
+    return _t_from_stream(stream_of(key), df, shape)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _t_from_stream(stream: Stream, df: Array, shape: tuple[int, ...]) -> Array:
+    return sample(partial(tabulate, _bailey), stream, df, shape)
+
+
+@_t_from_stream.defjvp
+def _t_from_stream_jvp(
+    shape: tuple[int, ...], primals: tuple[Stream, Array], tangents: tuple[Stream, Array]
+) -> tuple[Array, Array]:
+    stream, df = primals
+    places = jnp.arange(math.prod(shape), dtype=jnp.int64).reshape(shape)
+    return jax.jvp(
+        lambda df: _bailey(stream, places, jnp.broadcast_to(df, shape)), (df,), (tangents[1],)
+    )
+
+
+def _bailey(stream: Stream, place: Array, df: Array) -> Array:
+    """Bailey's (1994) polar method: one coordinate of a bivariate t, whose radius inverts."""
+    h = jnp.expm1(variates.exponential(stream.words(2 * place)) * (1 / df))
+    radius = jnp.where(h < 1e100, jnp.sqrt(df * h * (h + 2)), jnp.sqrt(df) * h)
+    return radius * variates.cosine(stream.words(2 * place + 1))
+
+
+def _gamma_parts(stream: Stream, a: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """A base and a log factor: for a < 1, Gamma(a) is Gamma(a + 1) times U**(1 / a)."""
+    a = jnp.where(a >= 0, jnp.abs(a), jnp.nan)
+    base = _gamma_from_one(stream, jnp.where(a < 1, a + 1, a), shape)
+
+    def log_factor() -> Array:
+        power = jnp.broadcast_to(jnp.where(a < 1, 1 / a, 0), shape)
+        return -sample(partial(tabulate, _spare_exponential), stream, jnp.zeros(()), shape) * power
+
+    return base, lax.cond(jnp.any(a < 1), log_factor, lambda: jnp.zeros(shape))
+
+
+def _spare_exponential(stream: Stream, place: Array, _: Array) -> Array:
+    return variates.exponential(spare_word(stream, place))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _gamma_from_one(stream: Stream, a: Array, shape: tuple[int, ...]) -> Array:
+    return sample(partial(rejection_sample, _marsaglia_tsang), stream, a, shape)
+
+
+@_gamma_from_one.defjvp
+def _gamma_from_one_jvp(
+    shape: tuple[int, ...], primals: tuple[Stream, Array], tangents: tuple[Stream, Array]
+) -> tuple[Array, Array]:
+    x = _gamma_from_one(*primals, shape)
+    a, a_dot = jnp.broadcast_to(primals[1], shape), jnp.broadcast_to(tangents[1], shape)
+    return x, lax.random_gamma_grad(a, x) * a_dot
+
+
+def _marsaglia_tsang(word: Callable[[int], Array], a: Array) -> Array:
+    """One attempt of Marsaglia and Tsang's (2000) method, for a >= 1."""
+    d = a - 1 / 3
+    z = variates.normal(word(0), word(1))
+    y = z * (1 / jnp.sqrt(9 * d))
+    # z**2 / 2 + d * (1 - v + log v) for v = (1 + y)**3, with the terms that cancel taken out.
+    log_ratio = 3 * d * (variates.log1p(y) - y * (1 - y * (1 / 2 - y * (1 / 3))))
+    is_rejected = (y <= -1) | (variates.exponential(word(2)) < -log_ratio)
+    return jnp.where(is_rejected, REJECTED, d * (1 + y) ** 3)
