@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxlik.special import kernels, tails
 from jaxlik.special.derivatives import differentiable
 from jaxlik.special.elementary import as_floats, lgamma, log, log1p
+from jaxlik.special.tails import reciprocal
 
 
 @differentiable
@@ -69,15 +70,16 @@ def _tail(info: np.finfo, a: Array, b: Array, x: Array) -> Array:
     total, gap = a + b, a * y - b * x
 
     def term(n: Array) -> tuple[Array, Array]:
-        before, after = 1 / (a + (2 * n - 1)), 1 / (a + (2 * n + 1))
+        before, after = reciprocal(a + (2 * n - 1)), reciprocal(a + (2 * n + 1))
         whole = n + n * (b - n) * x * before + (a + n) * after * (gap + 1 + n * (1 + y))
         return whole, (n + 1) * (a + n) * after * ((total + n) * x * after) * ((b - (n + 1)) * x)
 
     slowness = x / ((total + 10) * y)
     rest = tails.continued_fraction(term, tails.depth(info, a * (b / total), gap, slowness))
     # The first level stands apart so that a factor of `a` cancels exactly.
-    ratio = (a + 1) / (gap + 1 + total * x / (a + 1) * ((b - 1) * x) / rest)
-    near_side = tails.exp_or_zero(_log_binomial(a, b, x, y, 0)) * (b / total) * ratio
+    first = (gap + 1) * (a + 1) + total * x * ((b - 1) * x) * reciprocal(rest)
+    ratio = (a + 1) * (a + 1) * reciprocal(first)
+    near_side = tails.exp_or_zero(_log_binomial(a, b, x, y, 0)) * b * reciprocal(total) * ratio
     near_side = jnp.where(at_limit, 0, near_side)
     return jnp.where(flip, 1 - near_side, near_side) * domain
 
@@ -104,8 +106,8 @@ def betainc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:
 
     Returns:
         The probability that a beta variable is below `x`; NaN outside the domain. For a small upper
-        tail use `betainc(b, a, 1 - x)`. The infinite slope at an end whose shape is below 1 is given
-        as a huge finite number, so that a limit that does not move adds nothing to a score.
+        tail use `betainc(b, a, 1 - x)`. The infinite slope at an end whose shape is below 1 is
+        given as a huge finite number, so that a limit that does not move adds nothing to a score.
 
     Examples:
         >>> round(float(jax.grad(betainc)(2.0, 3.0, 0.4)), 7)

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlik.special import tails
+from jaxlik.special.tails import reciprocal
 
 
 def _nan_outside_domain(a: Array, x: Array) -> Array:
@@ -22,7 +23,7 @@ def _tail(upper: bool, info: np.finfo, a: Array, x: Array) -> Array:
     above = gap > 1
 
     def term(n: Array) -> tuple[Array, Array]:
-        before, after = 1 / (a + (2 * n - 1)), 1 / (a + (2 * n + 1))
+        before, after = reciprocal(a + (2 * n - 1)), reciprocal(a + (2 * n + 1))
         whole = n + n * x * before + (a + n) * after * ((2 * n + 1) - gap)
         top = (a + n) * (x * after) ** 2
         return (
@@ -33,16 +34,16 @@ def _tail(upper: bool, info: np.finfo, a: Array, x: Array) -> Array:
     needed = tails.depth(info, a, gap, jnp.where(above, 1 / x, 0))
     rest = tails.continued_fraction(term, needed)
     # The first level stands apart so that a factor of `a` cancels exactly.
-    ratio = jnp.where(
-        above, a / (gap + 1 + (a - 1) / rest), (a + 1) / (1 - gap + x * (x / (a + 1)) / rest)
-    )
+    first = jnp.where(above, gap + 1, (1 - gap) * (a + 1))
+    first += jnp.where(above, a - 1, x * x) * reciprocal(rest)
+    ratio = jnp.where(above, a, (a + 1) * (a + 1)) * reciprocal(first)
     near_side = tails.exp_or_zero(tails.log_poisson(a, a + 1, x, gap)) * ratio
     near_side = jnp.where((x == 0) | jnp.isinf(gap), 0, near_side)
     return jnp.where(above == upper, near_side, 1 - near_side) * _nan_outside_domain(a, x)
 
 
 def _slope(upper: bool, info: np.finfo, a: Array, x: Array) -> Array:
-    density = tails.exp_or_zero(tails.log_poisson(a - 1, a, x, (x - a) + 1))
+    density = tails.exp_or_zero(tails.log_poisson(a - 1, a, x, x - (a - 1)))
     density = jnp.where(x == 0, tails.power_at_zero(info, x, a) * (1 - x), density)
     density = jnp.where(jnp.isinf(x - a), 0, density) * _nan_outside_domain(a, x)
     return -density if upper else density

@@ -153,14 +153,20 @@ def _pi_cotangent(r: Array) -> Array:
 
 
 @jax.jit
+def digamma_shortfall(x: Array) -> tuple[Array, Array]:
+    """The top and the bottom of log(x + 1/2) - digamma(x), for x > 0."""
+    near = lax.min(x, like(x, DIGAMMA_FAR[bits(x)]))
+    return polynomial(fitted.DIGAMMA_TOP, near), x * polynomial(fitted.DIGAMMA_BOTTOM, near)
+
+
+@jax.jit
 def digamma(x: Array) -> Array:
     reflect = x <= 0
     z = lax.select(reflect, 1 - x, x)
-    near = lax.min(z, like(x, DIGAMMA_FAR[bits(x)]))
-    top, bottom = polynomial(fitted.DIGAMMA_TOP, near), polynomial(fitted.DIGAMMA_BOTTOM, near)
+    top, bottom = digamma_shortfall(z)
     r = x - _nearest_integer(x)
     reflection = where(~reflect, 0, where(r == 0, math.nan, _pi_cotangent(r)))
-    return log(z + 0.5) - top / (z * bottom) - reflection
+    return log(z + 0.5) - top / bottom - reflection
 
 
 @jax.jit

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxlik.special import kernels
 from jaxlik.special.derivatives import differentiable
-from jaxlik.special.elementary import as_floats, exp, lgamma, log, log1p
+from jaxlik.special.elementary import as_floats
 
 # Reached only by shapes beyond 1e15, and only near their mean. The result there is NaN.
 MAX_DEPTH = 1_000_000
@@ -30,24 +30,55 @@ def evaluate(tail: Callable, density: Callable, *arguments: ArrayLike) -> Array:
     return function(*(x.astype(np.float64) for x in arrays)).astype(info.dtype)
 
 
-@jax.jit
+@jax.custom_jvp
+def reciprocal(x: Array) -> Array:
+    """1 / x, with no division in its derivatives: XLA compiles a kernel for each division."""
+    return 1 / x
+
+
+reciprocal.defjvps(lambda dx, value, _: -(value * dx) * value)
+
+
+@jax.custom_jvp
+def _log_ratio(top: Array, bottom: Array, difference: Array) -> Array:
+    """log(top / bottom), given top - bottom as well."""
+    inverse = 1 / bottom
+    return jnp.where(top < bottom / 2, jnp.log(top * inverse), jnp.log1p(difference * inverse))
+
+
+@_log_ratio.defjvp
+def _log_ratio_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
+    (top, bottom, difference), (d_top, d_bottom, d_difference) = primals, tangents
+    inverse = reciprocal(bottom)
+    apart = d_top - top * inverse * d_bottom
+    close = d_difference - difference * inverse * d_bottom
+    return _log_ratio(*primals), jnp.where(top < bottom / 2, apart, close) * reciprocal(top)
+
+
+@jax.custom_jvp
 def log_poisson(count: Array, count_plus_one: Array, mean: Array, gap: Array) -> Array:
     """log(mean^count exp(-mean) / count!), without the cancellation of large terms.
 
     `count_plus_one` and `gap`, which is mean - count, come from the caller, who knows them better.
     """
     small = count < kernels.STIRLING_FROM
-    relative = gap / count
-    log_ratio = jnp.where(
-        small | (relative < -0.5), log(jnp.where(small, mean, mean / count)), log1p(relative)
-    )
-    stirling = gap + 0.5 * log(2 * math.pi * count) + kernels.stirling_remainder(count)
-    return count * log_ratio - jnp.where(small, mean + lgamma(count_plus_one), stirling)
+    log_ratio = _log_ratio(mean, jnp.where(small, 1, count), jnp.where(small, mean - 1, gap))
+    stirling = gap + 0.5 * jnp.log(2 * math.pi * count) + kernels.stirling_remainder(count)
+    return count * log_ratio - jnp.where(small, mean + kernels.lgamma(count_plus_one), stirling)
+
+
+@log_poisson.defjvp
+def _log_poisson_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
+    (count, z, mean, gap), (d_count, _, d_mean, _) = primals, tangents
+    top, bottom = kernels.digamma_shortfall(z)
+    by_count = _log_ratio(mean, z + 0.5, gap - 1.5) + top * reciprocal(bottom)
+    by_mean = jnp.where(count < kernels.STIRLING_FROM, count - mean, -gap) * reciprocal(mean)
+    return log_poisson(*primals), by_count * d_count + by_mean * d_mean
 
 
 def exp_or_zero(x: Array) -> Array:
     """exp(x), whose derivatives underflow with it however steep x is."""
-    return jnp.where(x < -750, 0, exp(x))
+    return jnp.where(x < -750, 0, jnp.exp(x))
 
 
 def power_at_zero(info: np.finfo, x: Array, shape: Array) -> Array:
@@ -63,7 +94,7 @@ def depth(info: np.finfo, variance: Array, gap: Array, slowness: Array) -> Array
     """Terms of the fraction that are enough for it and its derivatives to converge.
 
     The orders of growth follow from the ratio of the roots of the fraction's recurrence; the
-    constants were raised until deeper fractions changed nothing over a wide grid. A test of
+    constants were checked against fractions three times as deep, over wide ranges. A test of
     convergence would not do: at whole shapes the value is exact after a few terms, but its
     derivatives are not.
 
@@ -76,7 +107,7 @@ def depth(info: np.finfo, variance: Array, gap: Array, slowness: Array) -> Array
     digits = 5 - math.log(info.eps)
     at_mean = (0.6 * digits**2 * variance) ** (1 / 3)
     in_tail = 0.25 * digits**2 * variance / (gap * gap)
-    return jnp.fmin(at_mean, in_tail) + digits**2 / 16 * slowness + digits / 3
+    return jnp.fmin(at_mean, in_tail) + digits**2 / 16 * slowness + 7
 
 
 def continued_fraction(term: Callable[[Array], tuple[Array, Array]], needed: Array) -> Array:
@@ -87,7 +118,7 @@ def continued_fraction(term: Callable[[Array], tuple[Array, Array]], needed: Arr
     def climb(state: tuple[Array, Array]) -> tuple[Array, Array]:
         n, below = state
         whole, top = term(n)
-        return n - 1, whole + top / below
+        return n - 1, whole + top * reciprocal(below)
 
     # Starting from infinity would cut the fraction off exactly, but spoil its derivatives.
     start = (levels, jnp.full_like(needed, 1e100))
