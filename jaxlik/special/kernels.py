@@ -161,7 +161,7 @@ def digamma_shortfall(x: Array) -> tuple[Array, Array]:
 
 @jax.jit
 def digamma(x: Array) -> Array:
-    reflect = x <= 0
+    reflect = x < 0
     z = lax.select(reflect, 1 - x, x)
     top, bottom = digamma_shortfall(z)
     r = x - _nearest_integer(x)

@@ -6,6 +6,7 @@ import jax.scipy.special as jsp
 import mpmath as mp
 import numpy as np
 import pytest
+import scipy.special
 
 from jaxlik.special import elementary
 
@@ -88,11 +89,12 @@ def test_edges_are_as_in_jax(dtype):
         "log": jnp.log,
         "log1p": jnp.log1p,
         "lgamma": jsp.gammaln,
-        "digamma": jsp.digamma,
         "log_ndtr": jsp.log_ndtr,
         "erf": jsp.erf,
     }
     pairs = jax.jit(lambda x: {k: (getattr(elementary, k)(x), f(x)) for k, f in theirs.items()})(x)
+    # Versions of JAX differ on digamma at zero.
+    pairs["digamma"] = elementary.digamma(x), scipy.special.digamma(x)
     for name, (got, want) in pairs.items():
         np.testing.assert_allclose(got, want, rtol=2e-6, atol=1e-6, err_msg=name)
 
