@@ -1,0 +1,1 @@
+"""Covariances, tests, profiles and the delta method."""

@@ -1,0 +1,1 @@
+"""Tables, parameter trees and domains, to flat arrays and back."""

@@ -1,0 +1,48 @@
+"""Checks of plain arguments, and the phrases that error messages share."""
+
+import difflib
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlik.errors import InputError
+
+
+def listing(items: Iterable[Any], most: int = 8) -> str:
+    """Join items for a message, cutting a long list short."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def unknown(kind: str, name: Any, known: Iterable[Any]) -> InputError:
+    """The error for a name that is not one of `known`."""
+    options = [str(option) for option in known]
+    close = difflib.get_close_matches(str(name), options, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return InputError(f"There is no {kind} {name!r}.{hint} Choose from: {listing(options, 20)}.")
+
+
+def choice(argument: str, value: Any, options: Sequence[str]) -> str:
+    """Return `value` if it is one of `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise unknown(argument, value, options)
+    return value
+
+
+def whole_number(argument: str, value: Any, least: int = 1, most: float = np.inf) -> int:
+    """Return `value` as an int within its limits; 1e5 is as good as 100_000."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and float(value).is_integer() and least <= value <= most):
+        limits = f"of at least {least}" if most == np.inf else f"from {least} to {most:,.0f}"
+        raise InputError(f"{argument} must be a whole number {limits}, not {value!r}.")
+    return int(value)
+
+
+def fraction(argument: str, value: Any) -> float:
+    """Return `value` as a float strictly between 0 and 1."""
+    if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
+        raise InputError(f"{argument} must lie between 0 and 1, such as 0.95, not {value!r}.")
+    return float(value)

@@ -1,0 +1,245 @@
+"""A user's data as given. Columns are converted only when something asks for them."""
+
+import numbers
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlik.errors import InputError
+from jaxlik.inputs.checks import unknown
+from jaxlik.inputs.columns import Column, as_frame, read_column
+from jaxlik.inputs.layout import Path, is_pandas
+
+
+class Samples(tuple):  # type: ignore[type-arg]
+    """Independent samples, of any sizes. A function receives them as a tuple.
+
+    Each sample is an array or a table. Resampling keeps the samples apart; a permutation test
+    pools and splits them again.
+    """
+
+    def __new__(cls, *samples: Any) -> "Samples":
+        if not samples:
+            raise InputError("jl.Samples needs at least one sample, as in jl.Samples(x, y).")
+        return super().__new__(cls, samples)
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+    def __repr__(self) -> str:
+        return f"Samples{tuple(self)!r}"
+
+
+jax.tree_util.register_pytree_node(Samples, lambda s: (tuple(s), None), lambda _, s: Samples(*s))
+
+
+class Shape(NamedTuple):
+    """How the data are nested: all that a trace depends on, besides the columns' shapes."""
+
+    kind: Any  # dict, a tuple type, "column" or "constant"
+    content: Any = None  # pairs of a key and a Shape, or a constant's type and value
+
+
+_COLUMN = Shape("column")
+
+
+def column_name(path: Path) -> str:
+    """How messages refer to a column."""
+    if len(path) == 1 and isinstance(path[0], str):
+        return f"column {path[0]!r}"
+    return "data" + "".join(f"[{key!r}]" for key in path) if path else "the data"
+
+
+class Source:
+    """The columns of a user's data, by path."""
+
+    def __init__(self, data: Any) -> None:
+        self._raw: dict[Path, Any] = {}
+        self._frames: dict[Path, Any] = {}
+        self._columns: dict[Path, Column] = {}
+        self._indexes: dict[Hashable, tuple[Path, Any]] = {}
+        self.is_samples = isinstance(data, Samples)
+        if data is None or isinstance(data, str | numbers.Number) or callable(data):
+            raise InputError(
+                "The data must be an array, a list, a dict or tuple of these, or a frame, "
+                f"not {data!r:.60}."
+            )
+        self.shape = self._describe(data, ())
+
+    def _describe(self, value: Any, path: Path) -> Shape:
+        is_table = len(path) == self.is_samples
+        if isinstance(value, Mapping):
+            return Shape(dict, tuple((k, self._describe(v, (*path, k))) for k, v in value.items()))
+        if isinstance(value, tuple) and (
+            (not path and self.is_samples) or not all(isinstance(v, numbers.Number) for v in value)
+        ):
+            parts = enumerate(value)
+            return Shape(type(value), tuple((k, self._describe(v, (*path, k))) for k, v in parts))
+        # Whole numbers and text may set shapes or choose branches, so they stay Python values.
+        if value is None or isinstance(value, str | numbers.Integral):
+            return Shape("constant", (type(value), value))
+        if is_pandas(value):
+            self._check_index(path, value.index)
+            value = value.copy(deep=False)
+        if is_table and (frame := as_frame(value)) is not None:
+            self._frames[path] = frame
+            names = frame.columns.tolist() if is_pandas(frame) else frame.columns
+            return Shape(dict, tuple((name, _COLUMN) for name in names))
+        if is_table and isinstance(value, np.ndarray) and value.dtype.names:
+            return self._describe({name: value[name] for name in value.dtype.names}, path)
+        self._raw[path] = value
+        return _COLUMN
+
+    def sample_of(self, path: Path) -> Any:
+        """Which of several independent samples a column belongs to."""
+        return path[0] if self.is_samples else 0
+
+    def _check_index(self, path: Path, index: Any) -> None:
+        first_path, first = self._indexes.setdefault(self.sample_of(path), (path, index))
+        if not index.equals(first):
+            raise InputError(
+                f"The pandas indexes of {column_name(first_path)} and {column_name(path)} differ, "
+                "so their rows may not belong together. Align them first, as with "
+                "b.loc[a.index], or pass .to_numpy() to match rows by position."
+            )
+
+    def index(self, sample: int = 0) -> Any:
+        """The pandas index that labels the rows, or None."""
+        return self._indexes[sample][1] if sample in self._indexes else None
+
+    def paths(self, shape: Shape | None = None, path: Path = ()) -> Iterator[Path]:
+        """The path of every column."""
+        shape = shape or self.shape
+        if shape.kind == "column":
+            yield path
+        elif shape.kind != "constant":
+            for key, part in shape.content:
+                yield from self.paths(part, (*path, key))
+
+    def find(self, name: Any, argument: str) -> Path:
+        """The path of the column that an argument names."""
+        paths = list(self.paths())
+        if (name,) in paths:
+            return (name,)
+        raise unknown(f"column for {argument}=", name, (p[0] for p in paths if len(p) == 1))
+
+    def column(self, path: Path) -> Column:
+        if path not in self._columns:
+            self._columns[path] = read_column(self._fetch(path), column_name(path))
+        return self._columns[path]
+
+    def _fetch(self, path: Path) -> Any:
+        if path in self._raw:
+            return self._raw[path]
+        series = self._frames[path[:-1]][path[-1]]
+        if len(series.shape) > 1:
+            raise InputError(
+                f"The frame has more than one {column_name(path)}. Rename or drop one."
+            )
+        return series
+
+    def keep(self, path: Path, values: np.ndarray) -> None:
+        """Hold a private copy of a complete column in place of the user's own."""
+        self._columns[path] = Column(values)
+        self._raw[path] = values
+
+
+def assemble(shape: Shape, supply: Callable[[Path], Any], lazy: bool, path: Path = ()) -> Any:
+    """Nest the columns that `supply` gives as the user's data were nested.
+
+    With `lazy`, it is the form that a user's function receives: a dict asks for a column only
+    when that is looked up.
+    """
+    if shape.kind == "column":
+        return supply(path)
+    if shape.kind == "constant":
+        return shape.content[1]
+    parts = dict(shape.content)
+
+    def part(key: Hashable) -> Any:
+        return assemble(parts[key], supply, lazy, (*path, key))
+
+    if shape.kind is dict:
+        return _LazyColumns(parts, part) if lazy else {key: part(key) for key in parts}
+    if shape.kind is tuple or (lazy and shape.kind is Samples):
+        return tuple(map(part, parts))
+    return shape.kind(*map(part, parts))
+
+
+class _LazyColumns(dict):  # type: ignore[type-arg]
+    """A dict whose values are made when they are first read."""
+
+    _UNREAD = object()
+
+    def __init__(self, keys: Any, make: Callable[[Hashable], Any]) -> None:
+        super().__init__(dict.fromkeys(keys, self._UNREAD))
+        self._make = make
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, list):
+            raise InputError(
+                f"The data arrive as a dict of columns, so data[{key!r}] cannot select several. "
+                "Use jnp.column_stack, or pass {'X': frame[columns], ...} to receive a matrix."
+            )
+        if key not in self:
+            raise unknown("column", key, self)
+        if super().__getitem__(key) is self._UNREAD:
+            self[key] = self._make(key)
+        return super().__getitem__(key)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the data arrive as a dict of arrays, which has no .{name}")
+
+    def __iter__(self) -> Iterator[Any]:
+        # Overriding this makes dict(data) and {**data} go through __getitem__.
+        return iter(self.keys())
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        self.get(key)
+        return super().pop(key, *default)
+
+    def copy(self) -> Any:
+        return {key: self[key] for key in self}
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+
+def _flatten_columns(columns: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    numeric = {key: value for key, value in columns.items() if not isinstance(value, Text)}
+    return tuple(numeric.values()), tuple(numeric)
+
+
+def _unflatten_columns(keys: Any, values: Any) -> Any:
+    return dict(zip(keys, values, strict=True))
+
+
+jax.tree_util.register_pytree_node(_LazyColumns, _flatten_columns, _unflatten_columns)
+
+
+class Text:
+    """Stands in for a column that does not hold numbers, and objects to any use."""
+
+    def __init__(self, path: Path, column: Column | None = None) -> None:
+        cells = np.empty(0) if column is None else column.values.ravel()
+        example = next((x for x in cells[:10_000] if not isinstance(x, numbers.Number)), None)
+        self.error = InputError(
+            f"The function reads {column_name(path)}, which holds text or other values that are "
+            f"not numbers, such as {example!r:.60}. Encode it first: .astype('category') gives "
+            "codes from 0, pd.get_dummies gives indicators, and pd.to_numeric reads numbers."
+        )
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise self.error
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __len__ = _refuse
+    __getitem__ = __array__ = _refuse
+    __hash__ = object.__hash__

@@ -1,0 +1,286 @@
+"""The columns that a function reads: complete, of one length, and safe from later edits."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxlik.errors import InputError
+from jaxlik.inputs.checks import choice, listing
+from jaxlik.inputs.columns import Column, private_copy, read_column
+from jaxlik.inputs.layout import Path, is_pandas
+from jaxlik.inputs.source import Source, assemble, column_name
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Clean columns, and the way back to the data that they came from.
+
+    Independent samples are numbered through: row `sizes[0]` is the first of the second sample.
+
+    Attributes:
+        columns: One array for each of `paths`. An array with no axes is a constant.
+        sizes: The number of rows in each independent sample; one entry for a plain table.
+        kept: For each sample, the positions of its rows in the source.
+        weights: How many identical rows each row stands for, or None.
+        clusters: A code from 0 for each row, or None.
+    """
+
+    source: Source
+    paths: tuple[Path, ...]
+    columns: tuple[np.ndarray, ...]
+    sizes: tuple[int, ...]
+    source_sizes: tuple[int, ...]
+    kept: tuple[np.ndarray | None, ...]
+    weights: np.ndarray | None = None
+    clusters: np.ndarray | None = None
+    weights_path: Path | None = None
+
+    @property
+    def n_rows(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def n_dropped(self) -> int:
+        """Rows left out for a missing value or a weight of zero."""
+        return sum(self.source_sizes) - self.n_rows
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies the values read, with their weights and clusters."""
+        digest = hashlib.sha256(repr(self.sizes).encode())
+        for array in (*self.columns, self.weights, self.clusters):
+            digest.update(b"-" if array is None else f"{array.dtype}{array.shape}".encode())
+            digest.update(b"" if array is None else np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+    def _segment(self, path: Path) -> tuple[int, int]:
+        sample = self.source.sample_of(path)
+        return sum(self.sizes[:sample]), sum(self.sizes[: sample + 1])
+
+    def segments(self) -> tuple[tuple[int, int] | None, ...]:
+        """For each column, the range of row numbers that it covers; None for a constant."""
+        pairs = zip(self.paths, self.columns, strict=True)
+        return tuple(self._segment(path) if column.ndim else None for path, column in pairs)
+
+    def take(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The columns at these row numbers, which keep each sample in its own range."""
+        pairs = zip(self.columns, self.segments(), strict=True)
+        return take_rows(pairs, rows)
+
+    def _positions(self, sample: int) -> np.ndarray:
+        kept = self.kept[sample]
+        return np.arange(self.sizes[sample]) if kept is None else kept
+
+    def describe_rows(self, rows: Sequence[int] | np.ndarray) -> str:
+        """Name rows as the user would look them up."""
+        if len(self.sizes) > 1:
+            return describe_rows(np.asarray(rows), None)
+        return describe_rows(self._positions(0)[np.asarray(rows)], self.source.index())
+
+    def labels(self, given: Any, argument: str) -> np.ndarray:
+        """Codes from 0 for the kept rows, from a column's name or an array of labels."""
+        column = _row_argument(self.source, given, argument, sum(self.source_sizes))
+        starts = np.cumsum((0, *self.source_sizes))
+        rows = np.concatenate([starts[s] + self._positions(s) for s in range(len(self.sizes))])
+        if column.missing is not None and column.missing[rows].any():
+            where = self.describe_rows(np.flatnonzero(column.missing[rows]))
+            raise InputError(f"{argument} is missing in {where}. Fill in or drop those rows.")
+        return _codes(column.values[rows])
+
+    def rebuild(
+        self, rows: np.ndarray | None = None, replaced: Mapping[Path, Any] | None = None
+    ) -> Any:
+        """Data in the user's nesting, as NumPy arrays, with unread columns too.
+
+        Args:
+            rows: The row numbers to take, or None for all.
+            replaced: Columns to use as they are, in place of the table's.
+        """
+        read = dict(zip(self.paths, self.columns, strict=True))
+        chosen = np.arange(self.n_rows) if rows is None else np.asarray(rows)
+
+        def supply(path: Path) -> Any:
+            if replaced and path in replaced:
+                return np.array(replaced[path])
+            start, stop = self._segment(path)
+            own = chosen[(chosen >= start) & (chosen < stop)] - start
+            if path in read:
+                return read[path][own] if read[path].ndim else read[path].item()
+            sample = self.source.sample_of(path)
+            return _unread(
+                self.source, path, self.source_sizes[sample], self._positions(sample)[own]
+            )
+
+        return assemble(self.source.shape, supply, lazy=False)
+
+
+def take_rows(columns: Iterable[tuple[Any, tuple[int, int] | None]], rows: Any) -> tuple[Any, ...]:
+    """Gather rows from pairs of a column and its segment, in NumPy or in JAX."""
+    return tuple(
+        column if span is None else column[rows[span[0] : span[1]] - span[0]]
+        for column, span in columns
+    )
+
+
+def _unread(source: Source, path: Path, n_rows: int, rows: np.ndarray) -> Any:
+    try:
+        values, missing = source.column(path)
+    except InputError:  # a ragged or repeated column, which nothing reads
+        return None
+    if values.shape[:1] != (n_rows,):
+        return values.copy()[()]
+    if missing is None:
+        return values[rows]
+    taken = values[rows].astype(object if values.dtype == object else float)
+    taken[missing[rows]] = None
+    return taken
+
+
+def describe_rows(positions: np.ndarray, index: Any) -> str:
+    """Name rows by position, and by label where a pandas index says something else."""
+    plural = "s" if len(positions) > 1 else ""
+    text = f"row{plural} {listing(positions[:9].tolist(), 9)}"
+    if len(positions) > 9:
+        text += f" and {len(positions) - 9:,} more"
+    labels = positions[:9].tolist() if index is None else index[positions[:9]].tolist()
+    if labels != positions[:9].tolist():
+        return f"{text} (counting from 0; index label{plural} {listing(map(repr, labels), 9)})"
+    return f"{text} (counting from 0)"
+
+
+def _codes(labels: np.ndarray) -> np.ndarray:
+    import pandas as pd
+
+    return pd.factorize(labels)[0].astype(np.int64)
+
+
+def _names_column(given: Any) -> bool:
+    return isinstance(given, str | int)
+
+
+def _row_argument(source: Source, given: Any, argument: str, n_rows: int) -> Column:
+    """A column that an argument names, or gives as an array."""
+    if _names_column(given):
+        column = source.column(source.find(given, argument))
+    else:
+        index = source.index()
+        if is_pandas(given) and index is not None and not given.index.equals(index):
+            raise InputError(
+                f"The pandas index of {argument} differs from that of the data. Align them, or "
+                "pass .to_numpy() to match rows by position."
+            )
+        column = read_column(given, argument)
+    if column.values.shape != (n_rows,):
+        raise InputError(
+            f"{argument} must have one value for each of the {n_rows:,} rows, "
+            f"but has shape {column.values.shape}."
+        )
+    return column
+
+
+def _source_sizes(source: Source, columns: Mapping[Path, Column]) -> tuple[int, ...]:
+    sizes = []
+    for sample in range(len(source.shape.content) if source.is_samples else 1):
+        lengths = {
+            path: len(column.values)
+            for path, column in columns.items()
+            if column.values.ndim and source.sample_of(path) == sample
+        }
+        if len(set(lengths.values())) > 1:
+            found = listing(f"{column_name(path)} has {n:,}" for path, n in lengths.items())
+            raise InputError(
+                f"The columns differ in their number of rows: {found}. Data are one table whose "
+                "rows are observations. Use jl.Samples(x, y) for independent samples, and keep "
+                "other arrays, such as knots, outside the data."
+            )
+        unread = (source.column(p).values for p in source.paths() if source.sample_of(p) == sample)
+        sizes.append(
+            max(lengths.values()) if lengths else next((len(v) for v in unread if v.ndim), 1)
+        )
+    return tuple(sizes)
+
+
+def _check_weights(weights: Column, source: Source) -> None:
+    if weights.is_text:
+        raise InputError("weights must be numbers: how many identical rows each row stands for.")
+    bad = ~np.isfinite(weights.values) | (weights.values < 0)
+    if bad.any():
+        where = describe_rows(np.flatnonzero(bad), source.index())
+        raise InputError(f"weights must be finite and not negative, but are not in {where}.")
+
+
+def read_table(
+    source: Source,
+    dtypes: Mapping[Path, np.dtype],
+    *,
+    weights: Any = None,
+    cluster: Any = None,
+    missing: str = "raise",
+) -> Table:
+    """Check the given columns and copy them as the given types. Rows of weight zero are left out."""
+    choice("missing", missing, ("raise", "drop"))
+    columns = {path: source.column(path) for path in dtypes}
+    source_sizes = _source_sizes(source, columns)
+    given = {"weights": weights, "cluster": cluster}
+    if source.is_samples and any(value is not None for value in given.values()):
+        raise InputError("weights and cluster need one table. Stack the samples into one.")
+    extras = {
+        name: _row_argument(source, value, name, source_sizes[0])
+        for name, value in given.items()
+        if value is not None
+    }
+    wanted: dict[int, np.ndarray] = {}
+    if "weights" in extras:
+        _check_weights(extras["weights"], source)
+        gaps = extras["weights"].missing
+        wanted[0] = (extras["weights"].values > 0) | (False if gaps is None else gaps)
+
+    named = [(column_name(p), source.sample_of(p), c) for p, c in columns.items()]
+    for name, sample, column in named + [(name, 0, c) for name, c in extras.items()]:
+        if column.missing is None:
+            continue
+        if not column.values.ndim:
+            raise InputError(f"The constant in {name} is missing (NaN). Give it a value.")
+        keep = wanted.setdefault(sample, np.ones(source_sizes[sample], dtype=bool))
+        if missing == "raise" and (absent := column.missing & keep).any():
+            raise InputError(
+                f"There are missing values in {name}, in "
+                f"{describe_rows(np.flatnonzero(absent), source.index(sample))}. Fill them in, "
+                "or pass missing='drop' to leave those rows out."
+            )
+        keep &= ~column.missing
+
+    kept = tuple(
+        np.flatnonzero(wanted[s]) if s in wanted and not wanted[s].all() else None
+        for s in range(len(source_sizes))
+    )
+    sizes = tuple(
+        n if rows is None else len(rows) for n, rows in zip(source_sizes, kept, strict=True)
+    )
+    if not all(sizes):
+        cause = (
+            "have no rows" if sizes == source_sizes else "have no complete row of positive weight"
+        )
+        raise InputError(f"The data {cause}.")
+    copies = []
+    for path, column in columns.items():
+        rows = kept[source.sample_of(path)] if column.values.ndim else None
+        copies.append(private_copy(column.values.astype(dtypes[path], copy=False), rows))
+        if rows is None and column.missing is None:
+            source.keep(path, copies[-1])
+    rows = slice(None) if kept[0] is None else kept[0]
+    return Table(
+        source,
+        tuple(dtypes),
+        tuple(copies),
+        sizes,
+        source_sizes,
+        kept,
+        None if weights is None else private_copy(extras["weights"].values[rows].astype(float)),
+        None if cluster is None else _codes(extras["cluster"].values[rows]),
+        source.find(weights, "weights") if weights is not None and _names_column(weights) else None,
+    )

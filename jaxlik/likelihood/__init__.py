@@ -1,0 +1,1 @@
+"""The value, score and information of a user's log-likelihood."""

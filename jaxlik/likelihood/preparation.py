@@ -1,0 +1,153 @@
+"""From what a user passes to `Model` and `fit`, to a checked `Problem`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlik.errors import InputError
+from jaxlik.inputs.checks import listing
+from jaxlik.inputs.coordinates import Coordinates
+from jaxlik.inputs.layout import Layout, Path
+from jaxlik.inputs.source import Source, Text, assemble, column_name
+from jaxlik.inputs.table import Table
+from jaxlik.likelihood.problem import Problem
+from jaxlik.tracing.audit import check_broadcast, check_indexing
+from jaxlik.tracing.mistakes import explained
+from jaxlik.tracing.reading import read
+
+MOST_PARAMETERS = 20_000
+
+
+def takes_key(start: Callable[..., Any]) -> bool:
+    """Whether a start function is `start(key, data)` rather than `start(data)`."""
+    parameters = inspect.signature(start).parameters.values()
+    positional = (p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    return sum(p.default is p.empty for p in positional) > 1
+
+
+def call_start(start: Any, source: Source, table: Table | None = None, key: Any = None) -> Any:
+    """The parameters that a start gives. A function gets NumPy columns, of the table's rows."""
+    if not callable(start):
+        return start
+    texts: list[Text] = []
+
+    def supply(path: Path) -> Any:
+        column = source.column(path)
+        if column.is_text:
+            texts.append(Text(path, column))
+            return texts[-1]
+        rows = None if table is None else table.kept[source.sample_of(path)]
+        return np.array(
+            column.values if rows is None or not column.values.ndim else column.values[rows]
+        )
+
+    data = assemble(source.shape, supply, lazy=True)
+    with explained("The start function", texts):
+        if takes_key(start):
+            return start(jax.random.key(0) if key is None else key, data)
+        return start(data)
+
+
+def _check_terms(problem: Problem) -> None:
+    (leaf, *others), n = problem.reading.output.leaves, problem.table.n_rows
+    if others or leaf.path:
+        raise InputError("loglik must return an array with a term for each row, not a dict.")
+    check_broadcast(problem.reading, n)
+    shape = leaf.shape
+    # A model that conditions on its first rows, or pairs them up, has fewer terms than rows.
+    if shape in ((), (1,), (n, 1)) or (len(shape) == 1 and n <= 2 * shape[0] <= 2 * n):
+        return
+    advice = "Sum over the other axes, so that each row gives one term."
+    if shape == (n, n):
+        advice = (
+            f"An array of shape ({n}, 1) was probably broadcast against one of shape ({n},): "
+            "flatten it with .ravel()."
+        )
+    raise InputError(
+        f"loglik must return one term for each row, shape ({n},), or a scalar total, but it "
+        f"returns shape {shape}. {advice}"
+    )
+
+
+def prepare(
+    loglik: Any,
+    data: Any,
+    start: Any,
+    constraints: Any,
+    *,
+    override: Any = None,
+    fixed: Any = None,
+    key: Any = None,
+    **table_options: Any,
+) -> Problem:
+    """Build the problem, whose anchor is the start.
+
+    Args:
+        loglik: The user's function.
+        data: The user's data.
+        start: The model's start: parameters, or a function that gives them.
+        constraints: As `flatten_constraints` gives them.
+        override: A start for this fit alone, which may give only some of the parameters.
+        fixed: Values by flat name.
+        key: For a start function that takes one.
+        **table_options: `weights`, `cluster` and `missing`.
+    """
+    source = Source(data)
+    layout, theta = Layout.of(call_start(start, source, key=key), "start")
+    if layout.size > MOST_PARAMETERS:
+        raise InputError(f"There are {layout.size:,} parameters; the limit is {MOST_PARAMETERS:,}.")
+    reading, table = read(loglik, source, "loglik", layout, **table_options)
+    if callable(start) and table.n_dropped:
+        theta = layout.flatten(call_start(start, source, table, key), "start")
+    if override is not None:
+        theta = layout.flatten(call_start(override, source, table, key), "start", default=theta)
+    problem = Problem(reading, table, Coordinates.of(layout, constraints), theta)
+    if fixed is not None:
+        problem = problem.fixing(layout.assignments(fixed, "fixed"))
+    problem.coordinates.check_inside(problem.anchor, "start" if fixed is None else "start or fixed")
+    _check_terms(problem)
+    if table.weights is not None:
+        problem.require_terms("weights")
+    if table.clusters is not None:
+        problem.require_terms("cluster")
+    check_indexing(reading, table, problem.anchor)
+    return problem
+
+
+def impossible_start(problem: Problem, point: np.ndarray) -> InputError:
+    """The error for a start at which the likelihood or its derivatives are not finite."""
+    terms, table = problem.terms(point), problem.table
+    bad = ~np.isfinite(terms)
+    if bad.any():
+        what = f"The log-likelihood is {terms[bad][0]} at the start"
+        advice = (
+            "Choose a start under which every observation is possible, constrain parameters such "
+            "as scales (constraints={'sigma': jl.positive}), and check the data."
+        )
+    else:
+        scores = ~np.isfinite(problem.row_scores(point))
+        bad = scores.any(axis=1)
+        moved = problem.coordinates.jacobian(point, problem.anchor)[:, scores.any(axis=0)]
+        names = listing(np.array(problem.names)[(moved != 0).any(axis=1)])
+        what = "The log-likelihood is finite at the start, but its " + (
+            f"derivative in {names} is not" if bad.any() else "second derivatives are not"
+        )
+        advice = (
+            "Start away from points such as sqrt(0) or 0 ** b. Where a branch is undefined for "
+            "some rows, guard its argument too: jnp.log(jnp.where(x > 0, x, 1.0))."
+        )
+    if len(terms) != table.n_rows or len(table.sizes) > 1 or not bad.any():
+        return InputError(f"{what}. {advice}")
+    rows = np.flatnonzero(bad)
+    cells = (
+        f"{column_name(path)} = {np.array2string(column[rows[0]], threshold=8, precision=6)}"
+        for path, column in zip(table.paths, table.columns, strict=True)
+        if column.ndim
+    )
+    first = "The first has" if len(rows) > 1 else "It has"
+    return InputError(
+        f"{what}, because of {table.describe_rows(rows)}. {first} {listing(cells)}. {advice}"
+    )

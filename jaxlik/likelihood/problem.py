@@ -1,0 +1,117 @@
+"""A log-likelihood together with its data, constraints and fixed values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlik.errors import InputError
+from jaxlik.inputs.coordinates import Coordinates
+from jaxlik.inputs.table import Table
+from jaxlik.likelihood.function import Blocked, Exact, Inputs, Likelihood
+from jaxlik.likelihood.objective import Objective
+from jaxlik.tracing.reading import Reading
+
+_BLOCK_ROWS = 1021
+_LEAST_ROWS_FOR_BLOCKS = 8 * _BLOCK_ROWS
+
+
+@partial(jax.jit, static_argnums=0)
+def _terms(likelihood: Likelihood, point: Array, inputs: Inputs) -> Array:
+    return likelihood.terms(point, inputs)
+
+
+@partial(jax.jit, static_argnums=0)
+def _row_scores(likelihood: Likelihood, point: Array, inputs: Inputs) -> Array:
+    return jax.jacfwd(likelihood.terms)(point, inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Everything that defines one maximisation.
+
+    Attributes:
+        anchor: A theta inside the domain that holds the fixed values.
+    """
+
+    reading: Reading
+    table: Table
+    coordinates: Coordinates
+    anchor: np.ndarray
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self.reading.graph, self.coordinates)
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.anchor, self.table.columns, self.table.weights)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.coordinates.layout.names
+
+    @property
+    def is_total(self) -> bool:
+        """Whether the function gives one number instead of a term for each observation."""
+        return self.reading.output.size == 1 < self.table.n_rows
+
+    @property
+    def nobs(self) -> int | float:
+        if self.table.weights is None:
+            return self.table.n_rows if self.is_total else self.reading.output.size
+        total = float(self.table.weights.sum())
+        return int(total) if total.is_integer() else total
+
+    def require_terms(self, purpose: str, by_row: bool = True) -> None:
+        """Refuse `purpose` unless there are separate terms: one for each row, if `by_row`."""
+        n_terms, n_rows = self.reading.output.size, self.table.n_rows
+        if self.is_total or (by_row and n_terms != n_rows):
+            given = "a scalar total" if self.is_total else f"{n_terms:,} terms for {n_rows:,} rows"
+            raise InputError(
+                f"{purpose} needs one log-likelihood term for each row, but loglik returns "
+                f"{given}. Return the terms without summing them."
+            )
+
+    def fixing(self, values: Mapping[int, float], theta: np.ndarray | None = None) -> "Problem":
+        """This problem with more entries of theta fixed. Its anchor stays near `theta`."""
+        old = self.coordinates
+        fixed = tuple(sorted({*old.fixed, *values}))
+        coordinates = Coordinates.of(old.layout, old.constraints, fixed)
+        anchor = coordinates.with_fixed(self.anchor if theta is None else theta, values)
+        return replace(self, coordinates=coordinates, anchor=anchor)
+
+    def theta(self, point: np.ndarray) -> np.ndarray:
+        return self.coordinates.constrain(point, self.anchor)
+
+    def summed(self, make_local: Any) -> Any:
+        """`make_local(likelihood)`, a sum over rows, taken in blocks where the data are long."""
+        if self.table.n_rows < _LEAST_ROWS_FOR_BLOCKS or not self.reading.is_rowwise:
+            return make_local(self.likelihood)
+        block = Likelihood(self.reading.resized(_BLOCK_ROWS).graph, self.coordinates)
+        return Blocked(make_local(block), _BLOCK_ROWS)
+
+    @cached_property
+    def exact(self) -> Any:
+        """The hashable function from a point and `Inputs` to the exact `Local`."""
+        rows = self.table.n_rows if self.is_total else 0
+        return self.summed(lambda likelihood: Exact(likelihood, max(rows, likelihood.n_terms)))
+
+    def objective(self, inputs: Inputs | None = None) -> Objective:
+        """What Newton's method climbs, on this problem's inputs or on others of their shape."""
+        return Objective(self.exact, self.inputs if inputs is None else inputs, self.table.n_rows)
+
+    def terms(self, point: np.ndarray, columns: tuple[Any, ...] | None = None) -> np.ndarray:
+        """The unweighted terms, on this problem's columns or on others of their shape."""
+        inputs = Inputs(self.anchor, self.table.columns if columns is None else columns)
+        return np.asarray(_terms(self.likelihood, point, inputs))
+
+    def row_scores(self, point: np.ndarray) -> np.ndarray:
+        """Each term's unweighted gradient in the free coordinates, with shape (terms, free)."""
+        return np.asarray(
+            _row_scores(self.likelihood, point, Inputs(self.anchor, self.table.columns))
+        )

@@ -1,0 +1,136 @@
+"""A log-likelihood with its start and its constraints."""
+
+import warnings
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxlik.errors import ConvergenceWarning, InputError
+from jaxlik.fit import Fit
+from jaxlik.inference.covariance import COV_TYPES
+from jaxlik.inputs.checks import choice
+from jaxlik.inputs.coordinates import Coordinates, flatten_constraints
+from jaxlik.inputs.layout import Layout
+from jaxlik.likelihood.function import Local
+from jaxlik.likelihood.preparation import prepare
+from jaxlik.likelihood.problem import Problem
+from jaxlik.solvers.loop import MAX_ITERATIONS, TOLERANCE
+from jaxlik.solvers.methods import Settings, maximise
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A statistical model, given by its log-likelihood.
+
+    Args:
+        loglik: A JAX function `loglik(params, data)` that gives one term for each row, or a total.
+        start: Parameters: a number, an array, a Series or a nested dict of these. Or a function of
+            `data`, or of `key, data`, that gives them.
+        constraints: A domain, or a dict of domains for some parameters: `{"sigma": jl.positive}`.
+        response: The domain of each response column, as in `{"y": jl.counts}`. It declares that a
+            term is the whole log density of its row's response, from which follow the expected
+            information and a simulator.
+        simulator: A function `simulator(key, params, data)` that gives the columns it replaces,
+            for models that `response` cannot express.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxlik as jl
+        >>> poisson = jl.Model(lambda mean, y: y * jnp.log(mean) - mean, start=1.0)
+        >>> round(poisson.fit([2, 3, 7]).params, 6)
+        4.0
+    """
+
+    loglik: Any
+    start: Any
+    _: KW_ONLY
+    constraints: Any = None
+    response: Any = None
+    simulator: Any = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.loglik):
+            raise InputError(
+                f"loglik must be a function of params and data, not {self.loglik!r:.60}."
+            )
+        constraints = flatten_constraints(self.constraints)
+        if not callable(self.start):
+            layout, theta = Layout.of(self.start, "start")
+            _ = Coordinates.of(layout, constraints).blocks  # refuses constraints that do not fit
+            object.__setattr__(self, "start", layout.present(theta))
+
+    def _prepare(self, data: Any, **options: Any) -> Problem:
+        constraints = flatten_constraints(self.constraints)
+        return prepare(self.loglik, data, self.start, constraints, **options)
+
+    def fit(
+        self,
+        data: Any,
+        *,
+        method: Any = "newton",
+        start: Any = None,
+        fixed: Any = None,
+        weights: Any = None,
+        cov_type: str = "hessian",
+        cluster: Any = None,
+        missing: str = "raise",
+        n_starts: int = 1,
+        seed: Any = 0,
+        tol: float = TOLERANCE,
+        max_iter: int = MAX_ITERATIONS,
+    ) -> Fit:
+        """Maximise the likelihood.
+
+        Args:
+            data: One table whose rows are observations.
+            method: `"newton"`, `"fisher"`, `"bfgs"`, `"lbfgs"`, `"bhhh"`, `"em"`, `"squarem"`, or
+                an optax optimiser.
+            start: Replaces some or all of the model's start.
+            fixed: Values to hold, by flat name.
+            weights: A column's name or an array. Weight w means w identical rows.
+            cov_type: `"hessian"`, `"expected"`, `"opg"` or `"sandwich"`.
+            cluster: A column's name or an array of labels. It implies the clustered sandwich.
+            missing: `"raise"`, or `"drop"` to leave out rows with a missing value.
+            n_starts: How many starts to try. The best one that converges wins.
+            seed: For the random starts.
+            tol: The distance to the optimum, in standard errors, that is close enough.
+            max_iter: The most iterations to take.
+
+        Raises:
+            InputError: If the data, the options or the likelihood cannot be used.
+
+        Warns:
+            ConvergenceWarning: If the fit does not converge.
+        """
+        settings = Settings(method, tol, max_iter)
+        choice("cov_type", cov_type, COV_TYPES)
+        problem = self._prepare(
+            data, override=start, fixed=fixed, weights=weights, cluster=cluster, missing=missing
+        )
+        fit = Fit(
+            self, problem, maximise(problem, settings), cov_type if cluster is None else "sandwich"
+        )
+        if not fit.converged:
+            warnings.warn(fit.message, ConvergenceWarning, stacklevel=2)
+        return fit
+
+    def _at(self, params: Any, data: Any) -> Problem:
+        """The problem on the user's own scale, anchored at `params`."""
+        problem = prepare(self.loglik, data, params if callable(self.start) else self.start, ())
+        theta = problem.coordinates.layout.flatten(params, "params")
+        return problem.fixing({}, theta)
+
+    def _local(self, params: Any, data: Any) -> Local:
+        problem = self._at(params, data)
+        return Local(
+            *(part[0] for part in problem.objective()(problem.anchor[None], np.zeros(1, int)))
+        )
+
+    def score(self, params: Any, data: Any) -> np.ndarray:
+        """The gradient of the log-likelihood, in the order of the flat names."""
+        return self._local(params, data).score
+
+    def information(self, params: Any, data: Any, expected: bool = False) -> np.ndarray:
+        """Minus the Hessian of the log-likelihood or, if `expected`, the expected information."""
+        return self._local(params, data).information

@@ -1,0 +1,151 @@
+"""Deciding what the point where a lane ended really is. A vanished score is not proof enough."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxlik.solvers.drift import Drift
+from jaxlik.solvers.lanes import Lanes
+from jaxlik.solvers.loop import Climbable, State, acceptable_distance, is_finite
+from jaxlik.solvers.quadratic import EPSILON, FLAT, Quadratic, natural_scale
+from jaxlik.solvers.status import CONVERGED, DIVERGED, FAILED, STALLED, UNIDENTIFIED
+
+_PROBE = 1e-4  # standard errors
+
+
+@dataclass
+class Finding(Lanes):
+    """The verdict on each lane, in free coordinates.
+
+    Attributes:
+        direction: Where a diverged lane is heading; zero in coordinates that are not.
+        loose: Coordinates that the likelihood does not pin down.
+        unbounded: Whether the likelihood of a diverged lane rises without limit.
+    """
+
+    point: np.ndarray
+    value: np.ndarray
+    information: np.ndarray
+    status: np.ndarray
+    iterations: np.ndarray
+    direction: np.ndarray
+    loose: np.ndarray
+    unbounded: np.ndarray
+
+
+def _model(state: State, objective: Climbable) -> Quadratic:
+    return Quadratic(state.point, state.local, natural_scale(state.local, objective.rows))
+
+
+def _is_quadratic(state: State, model: Quadratic, objective: Climbable) -> np.ndarray:
+    """Whether a tiny step in every direction changes the score as the information says it should.
+
+    On a plateau or a ridge the standard errors are so large that this step goes a long way.
+    """
+    root = np.sqrt(model.sizes)
+    reach = np.maximum(_PROBE, 30 * model.resolution)[:, None]
+    probe = objective(state.point + model.step(reach / root), state.lane)
+    response = model.along_vectors((state.score - probe.score) / model.scale) / root / reach
+    return (np.abs(response - 1) < 0.25).all(axis=1) & np.isfinite(probe.value)
+
+
+def _flat_coordinates(model: Quadratic, threshold: np.ndarray | float) -> np.ndarray:
+    is_flat = model.sizes <= np.reshape(threshold, (-1, 1))
+    return ((model.vectors**2) * is_flat[:, None, :]).sum(axis=2) > 1e-10
+
+
+def _examine_plateau(finding: Finding, state: State, objective: Climbable) -> None:
+    """Tell a one-sided plateau, reached in a leap, from a ridge that is flat both ways."""
+    model = _model(state, objective)
+    # The part of the point which, by the information here, could be undone at no cost.
+    position = model.along_vectors(state.point * model.scale)
+    outward = model.step(np.where(np.sqrt(model.sizes) * np.abs(position) < 1e-2, position, 0.0))
+    farther, back = (objective(state.point + sign * outward, state.lane) for sign in (1, -1))
+    rounding = 100 * EPSILON * np.abs(state.value)
+    holds_up = farther.value >= state.value - 1e-6 - rounding
+    one_sided = holds_up & (back.value < state.value - 1e-3 - rounding) & is_finite(back)
+    before = np.abs(back.information.diagonal(0, 1, 2))
+    lost = model.variances(flat=1 / FLAT) * before > 1e4
+    lost |= (state.information.diagonal(0, 1, 2) == 0) & (before > 0)
+    one_sided &= lost.any(axis=1)
+
+    weakest = np.clip(1e3 * model.sizes.min(axis=1), 10 * FLAT, 1e-6)
+    flat = _flat_coordinates(model, weakest)
+    flat[~flat.any(axis=1)] = True
+    curves_up = model.values[:, 0] < -1e-6
+    finding.status = np.where(one_sided, DIVERGED, np.where(curves_up, STALLED, UNIDENTIFIED))
+    finding.direction = np.where(one_sided[:, None] & lost, outward, 0.0)
+    finding.loose = np.where(one_sided[:, None], lost | _flat_coordinates(model, FLAT), flat)
+
+
+def _examine_unsettled(finding: Finding, state: State, model: Quadratic, start: np.ndarray) -> None:
+    """Recognise a likelihood without an upper bound: a spike, or a slope that never ends."""
+    steep = model.distance > 0.3
+    spiked = (model.scale > 1e7 * state.first_scale) & (state.first_scale > 0) & steep[:, None]
+    moved = state.point - start
+    fled = np.abs(moved) > 1e12 * (1 + np.abs(start))
+    fled &= (steep | (state.status == DIVERGED))[:, None]
+    finding.unbounded = (spiked | fled).any(axis=1) | (state.status == DIVERGED)
+    finding.status = np.where(finding.unbounded, DIVERGED, state.status)
+    finding.direction = np.where(fled, moved, 0.0)
+    uphill = np.abs(state.score / model.scale)
+    finding.loose = np.where(
+        finding.unbounded[:, None],
+        spiked | fled,
+        uphill >= 0.1 * uphill.max(axis=1, keepdims=True),
+    )
+
+
+@np.errstate(all="ignore")
+def examine(objective: Climbable, state: State, drift: Drift, start: np.ndarray) -> Finding:
+    """Give each lane its verdict. `objective` must have the observed information."""
+    finding = Finding(
+        state.point.copy(),
+        state.value.copy(),
+        state.information.copy(),
+        state.status.copy(),
+        state.iterations,
+        np.zeros(start.shape),
+        np.zeros(start.shape, bool),
+        np.zeros(len(start), bool),
+    )
+    rows = np.flatnonzero(state.status != FAILED)
+    if not start.shape[1] or not len(rows):
+        finding.status[rows] = CONVERGED
+        return finding
+    if len(rows) < len(start):
+        state, drift = state.take(rows), drift.take(rows)
+    model = _model(state, objective)
+    drifting = drift.is_live(state.value) & (state.status != DIVERGED)
+    level = (state.status == CONVERGED) | (model.distance <= acceptable_distance(model))
+    # A true maximum at the end of a drift is reached far more exactly than rounding can fake.
+    doubtful = drifting & (drift.noisy | (model.distance > 1e-3 * drift.distance))
+    sound = level & model.is_concave & ~doubtful
+    if sound.all():
+        sound = _is_quadratic(state, model, objective)
+    elif sound.any():
+        candidates = state.take(sound)
+        sound[sound] = _is_quadratic(candidates, _model(candidates, objective), objective)
+    finding.status[rows[sound]] = CONVERGED
+    if sound.all():
+        return finding
+
+    if (runaway := drifting & ~sound).any():
+        seen, where = drift.take(runaway), rows[runaway]
+        there = state.take(runaway)
+        there.point = seen.point
+        there.value, there.score, there.information = objective(seen.point, there.lane)
+        flat = _flat_coordinates(_model(there, objective), FLAT)
+        finding.point[where], finding.value[where] = seen.point, there.value
+        finding.information[where], finding.status[where] = there.information, DIVERGED
+        finding.direction[where] = np.where(seen.running, seen.direction, 0.0)
+        finding.loose[where] = seen.loose | flat
+    if (plateau := level & ~sound & ~drifting).any():
+        part = finding.take(rows[plateau])
+        _examine_plateau(part, state.take(plateau), objective)
+        finding.put(rows[plateau], part)
+    if (unsettled := ~level & ~drifting).any():
+        part, ended = finding.take(rows[unsettled]), state.take(unsettled)
+        _examine_unsettled(part, ended, _model(ended, objective), start[rows[unsettled]])
+        finding.put(rows[unsettled], part)
+    return finding

@@ -1,0 +1,213 @@
+"""The one safeguarded loop. It runs on the host, over any number of lanes, and drops each lane as
+it ends, so that only the function itself is ever compiled.
+
+A lane takes the textbook step while that gains enough, and otherwise a step inside a trust region.
+Methods differ only in the `information` that their objective gives.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from jaxlik.likelihood.function import Local
+from jaxlik.solvers.drift import Drift
+from jaxlik.solvers.lanes import Lanes, choose
+from jaxlik.solvers.quadratic import EPSILON, Quadratic, apply, dot, natural_scale
+from jaxlik.solvers.status import CONVERGED, DIVERGED, FAILED, MAX_ITER, STALLED
+
+TOLERANCE = 1e-8  # the distance to the optimum, in standard errors, at which a lane ends
+ACCEPTABLE = 3e-5  # and the distance that will do where rounding or a drift allows no better
+MAX_ITERATIONS = 1000
+_HUGE = 1e100
+_STALE_DRIFT = 40
+
+Recorder = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
+
+
+class Climbable(Protocol):
+    """Gives the value, score and information of lane `lanes[k]` at `points[k]`."""
+
+    rows: int
+
+    def __call__(self, points: np.ndarray, lanes: np.ndarray, /) -> Local: ...
+
+
+@dataclass
+class State(Lanes):
+    """Where each lane stands.
+
+    Attributes:
+        status: Why the lane ended. `CONVERGED` means only that the score has vanished.
+        metric: The recent maximum of each coordinate's scale, which shapes the trust region.
+        bold: Whether the next trial is the textbook step, whatever the radius.
+        faithful: Whether the last step gained about what the model predicted.
+        last_distance: The estimated distance to the optimum before the last trial.
+    """
+
+    lane: np.ndarray
+    point: np.ndarray
+    value: np.ndarray
+    score: np.ndarray
+    information: np.ndarray
+    status: np.ndarray
+    iterations: np.ndarray
+    first_scale: np.ndarray
+    metric: np.ndarray
+    radius: np.ndarray
+    bold: np.ndarray
+    moved: np.ndarray
+    faithful: np.ndarray
+    last_distance: np.ndarray
+
+    @property
+    def local(self) -> Local:
+        return Local(self.value, self.score, self.information)
+
+
+def is_finite(local: Local) -> np.ndarray:
+    """The lanes whose value and derivatives are all finite."""
+    return np.isfinite(local.value + local.score.sum(axis=1) + local.information.sum(axis=(1, 2)))
+
+
+def acceptable_distance(model: Quadratic) -> np.ndarray:
+    """`ACCEPTABLE`, or more where float64 cannot place the point that precisely."""
+    return np.maximum(ACCEPTABLE, np.minimum(4 * model.resolution, 0.1))
+
+
+@np.errstate(all="ignore")
+def _begin(objective: Climbable, start: np.ndarray, lanes: np.ndarray) -> State:
+    local, count = objective(start, lanes), len(start)
+    scale = natural_scale(local, objective.rows)
+    return State(
+        lanes.copy(),
+        start.copy(),
+        *local,
+        status=np.where(is_finite(local), STALLED, FAILED),
+        iterations=np.zeros(count, int),
+        first_scale=scale,
+        metric=scale.copy(),
+        radius=np.full(count, np.nan),
+        bold=np.ones(count, bool),
+        moved=np.ones(count, bool),
+        faithful=np.zeros(count, bool),
+        last_distance=np.full(count, np.inf),
+    )
+
+
+def _has_settled(state: State, model: Quadratic, tol: float) -> np.ndarray:
+    distance, last = model.distance, state.last_distance
+    settled = (distance <= acceptable_distance(model)) & (distance > 0.5 * last)
+    settled |= distance <= min(tol, TOLERANCE)
+    if tol > TOLERANCE:  # stop early only in Newton's final rush, which a drift never has
+        settled |= (distance <= tol) & (distance < 0.1 * last) & (state.iterations > 0)
+    return settled if model.is_concave.all() else settled & ~model.at_saddle
+
+
+def _propose(state: State, model: Quadratic) -> tuple[np.ndarray, np.ndarray]:
+    """Each lane's trial step, and whether it is the textbook one."""
+    is_textbook = state.bold & model.is_concave
+    if is_textbook.all():
+        return model.newton_step, is_textbook
+    shaped = Quadratic(state.point, state.local, state.metric)
+    first_radius = np.maximum(1.0, np.sqrt(dot(shaped.slopes, shaped.slopes)))
+    state.radius = np.where(np.isnan(state.radius), first_radius, state.radius)
+    # Steps that fit the region come from `model`, whose scaling resolves small curvature better.
+    free = choose(model.at_saddle, model.escape(), model.newton_step)
+    length = np.linalg.norm(free * shaped.scale, axis=1)
+    shortened = free * np.minimum(1, state.radius / length)[:, None]
+    keeps_direction = model.at_saddle | (length <= state.radius)
+    step = choose(keeps_direction, shortened, shaped.step_within(state.radius))
+    return choose(is_textbook, model.newton_step, step), is_textbook
+
+
+def _advance(state: State, model: Quadratic, objective: Climbable) -> np.ndarray:
+    """Try a step in every lane, and say which lanes have run out of steps to try."""
+    step, is_textbook = _propose(state, model)
+    point = state.point + step
+    trial = objective(point, state.lane)
+    predicted = dot(step, state.score - 0.5 * apply(state.information, step))
+    gain = trial.value - state.value
+    ratio = gain / predicted
+    rounding = 100 * EPSILON * np.abs(state.value)
+    state.faithful = (np.abs(ratio - 1.5) < 1) | (predicted < rounding)
+    # A gain too small for the values to show is measured by the scores at both ends instead.
+    noise = 1e-4 + rounding + model.resolution
+    unseen = (predicted < noise) & (gain > -noise) & model.is_concave
+    ratio = np.where(unseen, 0.5 * dot(step, state.score + trial.score) / predicted, ratio)
+    accepted = (ratio > np.where(is_textbook, 0.1, 1e-3)) & is_finite(trial)
+
+    state.moved, state.last_distance = accepted, model.distance
+    state.iterations += accepted
+    if accepted.all() and is_textbook.all():
+        state.point, (state.value, state.score, state.information) = point, trial
+        return ~accepted
+    state.point = choose(accepted, point, state.point)
+    state.value, state.score, state.information = (
+        choose(accepted, new, old) for new, old in zip(trial, state.local, strict=True)
+    )
+    length = np.linalg.norm(step * np.where(state.metric > 1e-150, state.metric, 1.0), axis=1)
+    factor = np.where(accepted, np.where(ratio > 0.75, 3.0, np.where(ratio > 0.25, 1.0, 0.5)), 0.25)
+    resized = np.where(factor < 1, factor * length, np.maximum(state.radius, factor * length))
+    after_textbook = np.where(accepted, state.radius, np.minimum(state.radius, 0.25 * length))
+    state.radius = np.where(is_textbook, after_textbook, resized)
+    state.bold = accepted
+    shortest = np.maximum(1e-10 * np.minimum(model.distance, 1), 0.1 * model.resolution)
+    return ~accepted & ~is_textbook & ~(length > np.maximum(shortest, 1e-30))
+
+
+def climb(
+    objective: Climbable,
+    start: np.ndarray,
+    *,
+    lanes: np.ndarray | None = None,
+    tol: float = TOLERANCE,
+    max_iter: int = MAX_ITERATIONS,
+    record: Recorder | None = None,
+) -> tuple[State, Drift]:
+    """Climb from each row of `start` until the score vanishes or nothing more can be done.
+
+    Args:
+        objective: The function, with its derivatives.
+        start: A point for each lane.
+        lanes: Which of the objective's lanes each row is. By default they are in order.
+        tol: The distance to the optimum, in standard errors, that is close enough.
+        max_iter: The most steps that a lane may take.
+        record: Called with the rows of `start` that have just moved, their points and values.
+    """
+    count, size = start.shape
+    rows = np.arange(count)
+    state = final = _begin(objective, start, rows if lanes is None else lanes)
+    drift = final_drift = Drift.none(count, size)
+    if (state.status == FAILED).any():
+        rows = np.flatnonzero(state.status != FAILED)
+        state, drift = state.take(rows), drift.take(rows)
+    exhausted = np.zeros(len(rows), bool)
+    with np.errstate(all="ignore"):
+        while size and len(rows):
+            if record is not None:
+                record(rows[state.moved], state.point[state.moved], state.value[state.moved])
+            scale = natural_scale(state.local, objective.rows)
+            state.metric = np.maximum(scale, np.where(state.moved, 0.5, 1)[:, None] * state.metric)
+            model = Quadratic(state.point, state.local, scale)
+            drift.watch(
+                model, state.point, state.value, state.moved, state.faithful, state.last_distance
+            )
+
+            settled = _has_settled(state, model, tol)
+            escaped = (np.abs(state.point).max(axis=1) > _HUGE) | (state.value > _HUGE)
+            stuck = exhausted | ((drift.age > _STALE_DRIFT) & drift.is_live(state.value))
+            ended = settled | escaped | stuck | (state.iterations >= max_iter)
+            if ended.any():
+                unsettled = np.where(escaped, DIVERGED, np.where(stuck, STALLED, MAX_ITER))
+                state.status = np.where(settled, CONVERGED, unsettled)
+                if state is not final:
+                    final.put(rows[ended], state.take(ended))
+                    final_drift.put(rows[ended], drift.take(ended))
+                if ended.all():
+                    break
+                state, drift, rows = state.take(~ended), drift.take(~ended), rows[~ended]
+                model = Quadratic(state.point, state.local, scale[~ended])
+            exhausted = _advance(state, model, objective)
+    return final, final_drift

@@ -1,0 +1,161 @@
+"""A solver's findings on the user's scale, where running off may mean reaching a bound."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxlik.inputs.checks import listing
+from jaxlik.inputs.coordinates import Coordinates
+from jaxlik.solvers.examination import Finding
+from jaxlik.solvers.lanes import Lanes
+from jaxlik.solvers.status import (
+    BOUNDARY,
+    CONVERGED,
+    DIVERGED,
+    MAX_ITER,
+    STALLED,
+    UNIDENTIFIED,
+)
+
+
+@dataclass
+class Solution(Lanes):
+    """The result in each lane.
+
+    Attributes:
+        point: Where the lane ended, in free coordinates. `information` is the observed one there.
+        theta: The same point on the user's scale.
+        limit: What theta tends to: infinite where it diverges, NaN where it has no limit.
+        concerned: The entries of theta that the verdict is about. They have no standard error.
+        loose: The free coordinates behind them.
+        value: The log-likelihood at `point`.
+        supremum: What the log-likelihood tends to; NaN if that is unknown or not finite.
+    """
+
+    point: np.ndarray
+    theta: np.ndarray
+    limit: np.ndarray
+    concerned: np.ndarray
+    loose: np.ndarray
+    value: np.ndarray
+    supremum: np.ndarray
+    information: np.ndarray
+    status: np.ndarray
+    iterations: np.ndarray
+
+
+@np.errstate(all="ignore")
+def _interpret(
+    part: Solution,
+    finding: Finding,
+    coordinates: Coordinates,
+    anchor: np.ndarray,
+    start: np.ndarray,
+) -> None:
+    point, theta, direction = finding.point, part.theta, finding.direction
+
+    def theta_at(points: np.ndarray) -> np.ndarray:
+        return coordinates.constrain(points, anchor)
+
+    # Go on until the slowest runner has moved well, but no exponential can overflow.
+    speeds = np.abs(direction)
+    slowest = np.where(speeds > 0, speeds, np.inf).min(axis=1, keepdims=True)
+    stride = np.clip(12 * direction / slowest, -100, 100) * np.maximum(1, 1e-6 * np.abs(point))
+    near, far = theta_at(point + stride), theta_at(point + 2 * stride)
+    change = np.abs(near - theta)
+    runs = (np.abs(far - near) > 0.5 * change) & (change > 1e-14 * np.abs(theta))
+    slack = coordinates.slack(theta)
+    on_edge = np.isfinite(slack) & (coordinates.slack(near) <= 1e-3 * slack) & ~runs
+    collapsed = finding.unbounded[:, None] & (slack < 1e-6 * coordinates.slack(theta_at(start)))
+    on_edge = (on_edge | collapsed) & ~coordinates.held
+
+    # An entry is adrift if moving the loose coordinates that are not running moves it.
+    idle = finding.loose & (direction == 0)
+    shift = idle * (0.5 + np.arange(point.shape[1]) % 7 / 14) * (1 + 1e-6 * np.abs(point))
+    wobble = np.abs(theta_at(point + shift) - theta)
+    adrift = (wobble > 1e-5 * np.minimum(slack, 1)) & ~runs & ~on_edge
+
+    heads_for_edge = (finding.status == DIVERGED) & ~finding.unbounded & ~runs.any(axis=1)
+    at_edge = np.where(adrift.any(axis=1), UNIDENTIFIED, BOUNDARY)
+    part.status = np.where(heads_for_edge & on_edge.any(axis=1), at_edge, finding.status)
+    part.concerned = runs | on_edge | adrift
+    has_limit = (part.status <= UNIDENTIFIED) & ~finding.unbounded
+    part.supremum = np.where(has_limit, finding.value, np.nan)
+    towards = (near - theta) * np.inf
+    finite = np.where(has_limit[:, None] & ~adrift, theta, np.nan)
+    part.limit = np.where(runs, towards, finite)
+
+
+def conclude(
+    finding: Finding, coordinates: Coordinates, anchor: np.ndarray, start: np.ndarray
+) -> Solution:
+    """Put findings on the user's scale. `anchor` is one theta, or one for each lane."""
+    theta = np.array(coordinates.constrain(finding.point, anchor))
+    solution = Solution(
+        finding.point,
+        theta,
+        theta.copy(),
+        np.zeros(theta.shape, bool),
+        finding.loose,
+        finding.value,
+        finding.value.copy(),
+        finding.information,
+        finding.status,
+        finding.iterations,
+    )
+    if (odd := finding.status != CONVERGED).any() and coordinates.size:
+        part, anchors = solution.take(odd), np.broadcast_to(anchor, theta.shape)[odd]
+        _interpret(part, finding.take(odd), coordinates, anchors, start[odd])
+        solution.put(odd, part)
+    return solution
+
+
+def explain(solution: Solution, names: Sequence[str]) -> str:
+    """The verdict on the first lane, in words that name the parameters concerned."""
+    status, steps = solution.status[0], int(solution.iterations[0])
+    taken = f"{steps} iteration{'' if steps == 1 else 's'}"
+    if status == CONVERGED:
+        return f"Converged in {taken}."
+    labels, limit = np.array(names, dtype=object), solution.limit[0]
+    concerned, runs = solution.concerned[0], np.isinf(limit)
+    who = listing(labels[concerned]) or "the parameters"
+    if status == BOUNDARY:
+        return (
+            f"The maximum lies on the edge of the domain of {who}, where standard errors and Wald "
+            "intervals do not apply. Use a profile interval."
+        )
+    if status == UNIDENTIFIED:
+        what = f"a combination of {who}" if concerned.sum() > 1 else who
+        return (
+            f"The likelihood is flat along {what}, so these data do not determine "
+            f"{'them' if concerned.sum() > 1 else 'it'}. Drop a redundant term, fix a value with "
+            "fixed=, or try another start."
+        )
+    if status == MAX_ITER:
+        return f"Still moving in {who} after {taken}. Raise max_iter, or try another start."
+    if status == STALLED:
+        return (
+            f"Stalled after {taken}: the score in {who} is not zero, yet no step raises the "
+            "likelihood. It may have a kink or a jump there, or end at the edge of its support. "
+            "Declare bounds with constraints=, or try another start."
+        )
+    heading = listing(
+        f"{name} to {to:+}" for name, to in zip(labels[runs], limit[runs], strict=True)
+    )
+    if np.isnan(solution.supremum[0]):
+        cause = (
+            "If loglik returns the negative log-likelihood, change its sign: jaxlik maximises."
+            if runs.any() or concerned.all()
+            else ""
+        )
+        return (
+            f"The likelihood is unbounded: it rises without limit through {who}, as when a scale "
+            "collapses onto an observation. Bound the parameter or try another start. " + cause
+        ).strip()
+    rest = listing(labels[concerned & ~runs])
+    return (
+        f"No finite maximum: the likelihood keeps rising on sending {heading or who}"
+        + (f", which leaves no ordinary estimate of {rest}" if rest and heading else "")
+        + ". The data may be separated, or a simpler limiting model may fit them best."
+    )

@@ -1,0 +1,108 @@
+"""Mistakes that JAX accepts in silence: an index out of range, and an unintended broadcast."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlik.errors import InputError
+from jaxlik.inputs.checks import listing
+from jaxlik.inputs.source import column_name
+from jaxlik.inputs.table import Table
+from jaxlik.tracing.graph import Graph, Node, apply
+from jaxlik.tracing.reading import Reading
+
+_INDEXING = ("gather", "dynamic_slice", "scatter-add")
+
+
+def _out_of_range(node: Node, operands: list[Any]) -> tuple[Array, Array, Any] | None:
+    """An operation's indices, which are out of range, and the sizes that they index."""
+    if node.op not in _INDEXING or operands[0].dtype == bool:
+        return None
+    shape, params = np.array(operands[0].shape), node.params
+    if node.op == "dynamic_slice":
+        index, sizes, reach = jnp.stack(operands[1:]), shape, np.array(params["slice_sizes"])
+    elif node.op == "gather":
+        chose_fill = params["fill_value"] is not None and abs(params["fill_value"]) < 2**31
+        if chose_fill or params["mode"] == lax.GatherScatterMode.CLIP:
+            return None
+        axes = list(params["dimension_numbers"].start_index_map)
+        index, sizes, reach = operands[1], shape[axes], np.array(params["slice_sizes"])[axes]
+    else:
+        axes = list(params["dimension_numbers"].scatter_dims_to_operand_dims)
+        index, sizes, reach = operands[1], shape[axes], np.array(1)
+    return index, (index < 0) | (index > sizes - reach), sizes
+
+
+@partial(jax.jit, static_argnums=0)
+def _with_marked_indexing(graph: Graph, *arguments: Any) -> tuple[Array, Array]:
+    """Which results change if reads out of range give other values; and the worst such index."""
+    worst = [jnp.array([-1, 0, 0])]
+
+    def marked(node: Node, operands: list[Any]) -> Sequence[Any]:
+        if (found := _out_of_range(node, operands)) is None or not found[0].size:
+            return apply(node, operands)
+        index, bad, sizes = found
+        place = jnp.argmax(bad.ravel())
+        size = jnp.broadcast_to(sizes, bad.shape).ravel()[place]
+        worst.append(jnp.array([bad.any(), index.ravel()[place], size], dtype=int))
+        if node.op == "gather":
+            filled = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": 12345}
+            return apply(node._replace(params=node.params | filled), operands)
+        (result,) = apply(node, operands)
+        return [jnp.where(bad.any(), 12345 - result, result).astype(result.dtype)]
+
+    known = dict(zip(graph.inputs, arguments, strict=True))
+    (usual,), (other,) = graph(*arguments), graph.compute(known, graph.outputs, marked)
+    same = jnp.isclose(usual, other, rtol=1e-9, atol=1e-9, equal_nan=True)
+    found = jnp.stack(worst)
+    return ~same | jnp.isnan(usual), found[jnp.argmax(found[:, 0])]
+
+
+def check_indexing(reading: Reading, table: Table, *leading: Any) -> None:
+    """Refuse an index out of range that reaches the result. JAX would clamp it."""
+    graph = reading.graph
+    if not graph.uses(*_INDEXING):
+        return
+    changed, (is_bad, index, size) = jax.device_get(
+        _with_marked_indexing(graph, *leading, *table.columns)
+    )
+    if is_bad <= 0 or not changed.any():
+        return
+    indexes = [v for node in graph.nodes if node.op in _INDEXING for v in node.inputs[1:2]]
+    feeding = {v for node in graph.needed(indexes) for v in node.inputs}.union(indexes)
+    columns = zip(reading.paths, graph.inputs[len(leading) :], strict=True)
+    names = listing(column_name(path) for path, value in columns if value in feeding)
+    by_row = len(changed) == table.n_rows
+    raise InputError(
+        f"{reading.call.role} uses the index {index} on an axis of length {size}"
+        + (f", in {table.describe_rows(np.flatnonzero(changed))}" if by_row else "")
+        + (f"; the index comes from {names}" if names else "")
+        + ". JAX would silently use another entry. Indices count from 0: subtract 1 from labels "
+        "that start at 1, or make the column a Categorical, which arrives as codes from 0."
+    )
+
+
+def check_broadcast(reading: Reading, n_rows: int) -> None:
+    """Refuse a column of shape (n, 1) that meets a vector of shape (n,) to make a square."""
+    graph = reading.graph
+    columns = graph.inputs[len(graph.inputs) - len(reading.paths) :]
+    for path, value in zip(reading.paths, columns, strict=True):
+        if n_rows == 1 or graph.shape(value) != (n_rows, 1):
+            continue
+        upright = {value}
+        for node in graph.nodes:
+            if not node.elementwise or not upright.intersection(node.inputs):
+                continue
+            if graph.shape(node.outputs[0]) == (n_rows, n_rows):
+                raise InputError(
+                    f"In {reading.call.role}, {column_name(path)} has shape ({n_rows}, 1) and is "
+                    f"broadcast against a vector of shape ({n_rows},), which gives ({n_rows}, "
+                    f"{n_rows}) values. Pass it with one axis: .ravel(), or frame['y'] in place "
+                    "of frame[['y']]."
+                )
+            upright.update(node.outputs)

@@ -1,0 +1,170 @@
+"""From a function to its graph, by way of JAX's jaxpr."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from jaxlik.tracing import rules
+from jaxlik.tracing.graph import Graph, Node, digest_of
+
+_ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
+    clamp convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor
+    ge gt igamma igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
+    nextafter not or polygamma pow regularized_incomplete_beta rem round rsqrt select_n sign sin
+    sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
+)
+_LOOPS = ("scan", "while", "cond")
+_SPECIAL = str(Path(__file__).parents[1] / "special")
+_LIBRARIES = (str(Path(jax.__file__).parent / "_src"), str(Path(__file__).parents[1]) + "/")
+
+
+def capture(
+    function: Callable[..., Any], types: Sequence[Any], keep: Sequence[int] | None = None
+) -> Graph:
+    """Trace a function of arrays, with `rules` applied and dead operations removed.
+
+    Args:
+        function: Takes one array for each of `types`, and returns an array or a tuple of them.
+        types: Objects with a shape and a dtype.
+        keep: The positions of the arguments that the graph takes, if it does not use them all.
+    """
+    # A fresh function each time, since JAX would reuse a trace made before a global changed.
+    graph = _convert(jax.make_jaxpr(lambda *arrays: function(*arrays))(*types))
+    graph.recipe = (capture, (function, types, None))
+    return graph if keep is None else keeping(graph, keep)
+
+
+def keeping(graph: Graph, keep: Sequence[int]) -> Graph:
+    """A captured graph that takes only the arguments at these positions."""
+    assert graph.recipe is not None
+    narrowed = Graph(**vars(graph))
+    narrowed.inputs = tuple(graph.inputs[position] for position in keep)
+    narrowed.recipe = (capture, (*graph.recipe[1][:2], tuple(keep)))
+    return _sealed(narrowed)
+
+
+def _convert(closed: Any) -> Graph:
+    graph = Graph()
+    graph.inputs = tuple(_new_value(graph, var.aval) for var in closed.jaxpr.invars)
+    graph.outputs = tuple(_inline(graph, closed, graph.inputs))
+    graph.nodes = graph.needed(graph.outputs)
+    return _sealed(graph)
+
+
+def _new_value(graph: Graph, aval: Any, constant: Any = None) -> int:
+    graph.types.append(aval)
+    if constant is not None:
+        is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+        graph.constants[len(graph.types) - 1] = (
+            constant if is_key else np.array(constant, aval.dtype)
+        )
+    return len(graph.types) - 1
+
+
+def _inline(graph: Graph, closed: Any, arguments: Sequence[int]) -> list[int]:
+    jaxpr = closed.jaxpr
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    for var, constant in zip(jaxpr.constvars, closed.consts, strict=True):
+        values[var] = _new_value(graph, var.aval, constant)
+
+    def read(var: Any) -> int:
+        return _new_value(graph, var.aval, var.val) if isinstance(var, Literal) else values[var]
+
+    for equation in jaxpr.eqns:
+        inputs = tuple(map(read, equation.invars))
+        node = _node(equation, inputs)
+        if node is None:
+            outputs = _inline(graph, equation.params["jaxpr"], inputs)
+        else:
+            outputs = [_new_value(graph, var.aval) for var in equation.outvars]
+            graph.nodes.append(node._replace(outputs=tuple(outputs)))
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _origin(params: dict[str, Any]) -> tuple[str, str]:
+    """The name and the file of the function that an operation calls."""
+    called = params.get("call_jaxpr", params.get("jaxpr"))
+    source = called.jaxpr.debug_info.func_src_info if isinstance(called, ClosedJaxpr) else ""
+    name, _, file = source.partition(" at ")
+    return name, file
+
+
+def _node(equation: Any, inputs: tuple[int, ...]) -> Node | None:
+    """The node for an equation, or None for a call that should be inlined."""
+    op, params = equation.primitive.name, dict(equation.params)
+    on_floats = all(jnp.issubdtype(var.aval.dtype, jnp.floating) for var in equation.invars)
+    name, file = _origin(params) if op in ("jit", "custom_jvp_call") else ("", "")
+    arity, function = rules.FUNCTIONS.get(name, (-1, None))
+    if on_floats and arity == len(inputs) and file.startswith(_LIBRARIES):
+        return Node(name, inputs, (), {}, stand_in=function, elementwise=True)
+    if op == "jit":
+        return None
+    if op in _LOOPS:
+        params = {key: _mended(value) for key, value in params.items()}
+    stand_in = rules.stand_in(op, params, len(inputs)) if on_floats else None
+    is_custom = op == "custom_jvp_call"
+    return Node(
+        op,
+        inputs,
+        (),
+        params,
+        equation.primitive,
+        stand_in,
+        elementwise=op in _ELEMENTWISE or file.startswith(_SPECIAL),
+        body=_convert(params["call_jaxpr"]) if is_custom else None,
+        closed=op in _LOOPS or op.startswith("bitcast") or any(map(_is_code, params.values())),
+    )
+
+
+def _is_code(param: Any) -> bool:
+    return (
+        isinstance(param, ClosedJaxpr | Jaxpr) or callable(param) or hasattr(param, "call_wrapped")
+    )
+
+
+def _mended(param: Any) -> Any:
+    """A loop's or branch's body with the stand-ins applied inside it."""
+    if type(param) is tuple:
+        return tuple(map(_mended, param))
+    if not isinstance(param, ClosedJaxpr):
+        return param
+    body = _convert(param)
+    if not any(node.stand_in or node.op in _LOOPS for node in body.nodes):
+        return param
+    mended = jax.make_jaxpr(lambda *arrays: body(*arrays))(*param.in_avals)
+    return param if mended.consts else mended
+
+
+def _sealed(graph: Graph) -> Graph:
+    """Set the digest, which does not depend on how values happen to be numbered."""
+    order = {value: position for position, value in enumerate(graph.inputs)}
+    parts: list[Any] = [(graph.shape(v), str(graph.types[v].dtype)) for v in graph.inputs]
+    for node in graph.nodes:
+        hidden = node.closed and not _origin(node.params)[1].startswith(_LIBRARIES)
+        parts += [node.op, *(graph.constants.get(v, order.get(v)) for v in node.inputs)]
+        parts += [(key, _describe(graph, value, hidden)) for key, value in node.params.items()]
+        order.update({value: len(order) + k for k, value in enumerate(node.outputs)})
+    graph.digest = digest_of(*parts, *(graph.constants.get(v, order.get(v)) for v in graph.outputs))
+    return graph
+
+
+def _describe(graph: Graph, param: Any, hidden: bool) -> Any:
+    if type(param) is tuple:
+        return tuple(_describe(graph, each, hidden) for each in param)
+    if isinstance(param, ClosedJaxpr | Jaxpr):
+        inner = _convert(param if isinstance(param, ClosedJaxpr) else ClosedJaxpr(param, ()))
+        graph.token = graph.token or inner.token
+        return inner.digest
+    if _is_code(param):
+        if hidden:
+            graph.token = object()
+        return None
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(param))

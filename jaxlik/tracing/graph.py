@@ -1,0 +1,155 @@
+"""A traced function as a flat list of operations on numbered values."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlik.errors import InputError
+
+
+class Node(NamedTuple):
+    """One operation: a JAX primitive, or a function that stands in for it."""
+
+    op: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    params: dict[str, Any]
+    primitive: Any = None
+    stand_in: Callable[..., Array] | None = None
+    elementwise: bool = False
+    body: "Graph | None" = None  # of a function with its own derivative rule
+    closed: bool = False  # it holds jaxprs or callbacks, so its operand types cannot change
+
+
+Apply = Callable[[Node, list[Any]], Sequence[Any]]
+
+
+def apply(node: Node, operands: list[Any]) -> Sequence[Any]:
+    """Run one operation."""
+    if node.stand_in is not None:
+        return [node.stand_in(*operands)]
+    result = node.primitive.bind(*operands, **node.primitive.get_bind_params(node.params))
+    return result if node.primitive.multiple_results else [result]
+
+
+def to_single(value: Any) -> Any:
+    """Round float64 to float32, and leave other types alone."""
+    return value.astype(np.float32) if value.dtype == np.float64 else value
+
+
+@dataclass(eq=False)
+class Graph:
+    """A function of arrays. Graphs that compute the same thing are equal, and share compiled code.
+
+    Attributes:
+        types: The shape and dtype of each value.
+        token: Keeps apart graphs whose derivative rules or callbacks the digest cannot see.
+        recipe: A function and its arguments that trace this graph again, for pickling.
+    """
+
+    nodes: list[Node] = field(default_factory=list)
+    types: list[Any] = field(default_factory=list)
+    constants: dict[int, Any] = field(default_factory=dict)
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+    digest: str = ""
+    token: object = None
+    recipe: tuple[Callable[..., "Graph"], tuple[Any, ...]] | None = None
+    stale: bool = False
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        mine = (self.digest, self.token)
+        return isinstance(other, Graph) and mine == (other.digest, other.token)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert self.recipe is not None
+        trace, arguments = self.recipe
+        return _retraced, (trace, arguments, trace(*arguments).digest != self.digest)
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        return self.compute(dict(zip(self.inputs, arguments, strict=True)), self.outputs)
+
+    def shape(self, value: int) -> tuple[int, ...]:
+        return self.types[value].shape
+
+    def uses(self, *ops: str) -> bool:
+        """Whether any of these operations occurs."""
+        return any(node.op in ops for node in self.nodes)
+
+    def needed(self, wanted: Iterable[int], known: Iterable[int] = ()) -> list[Node]:
+        """The operations that lead from the known values to the wanted ones, in order."""
+        given = set(known)
+        live, nodes = set(wanted) - given, []
+        for node in reversed(self.nodes):
+            if live.intersection(node.outputs):
+                nodes.append(node)
+                live.update(value for value in node.inputs if value not in given)
+        return nodes[::-1]
+
+    def downstream(self, sources: Iterable[int]) -> set[int]:
+        """The sources, and every value that depends on one."""
+        reached = set(sources)
+        for node in self.nodes:
+            if reached.intersection(node.inputs):
+                reached.update(node.outputs)
+        return reached
+
+    def compute(
+        self, known: Mapping[int, Any], wanted: Sequence[int], run: Apply = apply
+    ) -> list[Any]:
+        """The wanted values, from those that are known. `run` performs each operation."""
+        if self.stale:
+            raise InputError(
+                "A global or enclosed variable of the function changed between making this result "
+                "and pickling it, so the function is no longer the one that was used. Fit again."
+            )
+        values = {**self.constants, **known}
+        for node in self.needed(wanted, known):
+            results = run(node, [values[value] for value in node.inputs])
+            for value, result in zip(node.outputs, results, strict=True):
+                values.setdefault(value, result)
+        return [jnp.asarray(values[value]) for value in wanted]
+
+    def apply_single(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        """Run one operation in float32, where it allows that."""
+        if node.closed:
+            typed = zip(operands, node.inputs, strict=True)
+            results = apply(node, [x.astype(self.types[value].dtype) for x, value in typed])
+            return [to_single(result) for result in results]
+        params = {
+            key: np.dtype(np.float32) if isinstance(value, np.dtype) and value == "f8" else value
+            for key, value in node.params.items()
+        }
+        if node.op == "dot_general":  # or a GPU would round further, to TF32
+            params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
+        return apply(node._replace(params=params), [to_single(x) for x in operands])
+
+
+def _retraced(trace: Callable[..., Graph], arguments: tuple[Any, ...], stale: bool) -> Graph:
+    graph = trace(*arguments)
+    if stale:
+        graph.stale, graph.token = True, object()
+    return graph
+
+
+def digest_of(*parts: Any) -> str:
+    """A hash of arrays, and of anything else by its repr."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, jax.Array) and jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key):
+            part = jax.random.key_data(part)
+        if isinstance(part, np.ndarray | np.generic | jax.Array):
+            digest.update(f"{part.dtype}{part.shape}".encode())
+            digest.update(np.ascontiguousarray(part).data)
+        else:
+            digest.update(repr(part).encode())
+    return digest.hexdigest()
