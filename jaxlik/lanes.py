@@ -55,3 +55,8 @@ def unfused(function: Callable[[], Array]) -> Array:
     result = jax.eval_shape(function)
     always = jax.lax.optimization_barrier(jnp.array(True))
     return jax.lax.cond(always, function, lambda: jnp.zeros(result.shape, result.dtype))
+
+
+def unfolded(x: Array) -> Array:
+    """Hide a constant array from XLA, which would reduce it while compiling, very slowly."""
+    return jax.lax.optimization_barrier(x) if x.size > 1 else x

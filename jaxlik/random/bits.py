@@ -28,6 +28,11 @@ class Stream(NamedTuple):
         """The words at these positions, counted from 0."""
         return mix(self.seed + self.step + self.step * jnp.asarray(positions).astype(jnp.uint64))
 
+    def branch(self, number: ArrayLike) -> "Stream":
+        """Another stream, seeded by the word at this position."""
+        seed = self.words(number)
+        return Stream(seed, jnp.broadcast_to(self.step, seed.shape))
+
 
 def mix(z: Array) -> Array:
     """SplitMix64's hash, a bijection of 64-bit words."""

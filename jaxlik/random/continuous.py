@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxlik.lanes import unfolded
 from jaxlik.random import variates
 from jaxlik.random.arguments import Shape, float_dtype, result_shape
 from jaxlik.random.bits import Stream, stream_of
@@ -83,15 +84,17 @@ def t(key: ArrayLike, df: ArrayLike, shape: Shape = None, dtype: DTypeLike | Non
 
 @partial(jax.jit, static_argnums=2)
 def _gamma(key: ArrayLike, a: Array, shape: tuple[int, ...]) -> Array:
-    base, log_factor = _gamma_parts(stream_of(key), a, shape)
-    return base * jnp.exp(log_factor)
+    stream, a = stream_of(key), unfolded(a)
+    return _base(stream, a, shape) * jnp.exp(_log_factor(stream, a, shape))
 
 
 @partial(jax.jit, static_argnums=3)
 def _beta(key: ArrayLike, a: Array, b: Array, shape: tuple[int, ...]) -> Array:
-    a, b = jnp.broadcast_arrays(a, b)
+    a, b = jnp.broadcast_arrays(unfolded(a), unfolded(b))
     both = jnp.stack([a, b]).reshape(2, *[1] * (len(shape) - a.ndim), *a.shape)
-    (x, y), (log_x, log_y) = _gamma_parts(stream_of(key), both, (2, *shape))
+    stream = stream_of(key)
+    x, y = jax.vmap(partial(_base, shape=shape))(stream.branch(jnp.arange(2)), both)
+    log_x, log_y = _log_factor(stream, both, (2, *shape))
     # The factors meet as logarithms, since for tiny shapes both underflow.
     x, y = x * jnp.exp(jnp.minimum(log_x - log_y, 0)), y * jnp.exp(jnp.minimum(log_y - log_x, 0))
     is_valid = jnp.broadcast_to((a > 0) & (b > 0), shape)
@@ -127,16 +130,17 @@ def _bailey(stream: Stream, place: Array, df: Array) -> Array:
     return radius * variates.cosine(stream.words(2 * place + 1))
 
 
-def _gamma_parts(stream: Stream, a: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """A base and a log factor: for a < 1, Gamma(a) is Gamma(a + 1) times U**(1 / a)."""
-    a = jnp.where(a >= 0, jnp.abs(a), jnp.nan)
-    base = _gamma_from_one(stream, jnp.where(a < 1, a + 1, a), shape)
+def _base(stream: Stream, a: Array, shape: tuple[int, ...]) -> Array:
+    """For a < 1, Gamma(a) is Gamma(a + 1), the base, times the factor U**(1 / a)."""
+    return _gamma_from_one(stream, jnp.where(a >= 0, a + (a < 1), jnp.nan), shape)
 
-    def log_factor() -> Array:
-        power = jnp.broadcast_to(jnp.where(a < 1, 1 / a, 0), shape)
+
+def _log_factor(stream: Stream, a: Array, shape: tuple[int, ...]) -> Array:
+    def drawn() -> Array:
+        power = jnp.broadcast_to(jnp.where(a < 1, 1 / jnp.abs(a), 0), shape)
         return -sample(partial(tabulate, _spare_exponential), stream, jnp.zeros(()), shape) * power
 
-    return base, lax.cond(jnp.any(a < 1), log_factor, lambda: jnp.zeros(shape))
+    return lax.cond(jnp.any(a < 1), drawn, lambda: jnp.zeros(shape))
 
 
 def _spare_exponential(stream: Stream, place: Array, _: Array) -> Array:

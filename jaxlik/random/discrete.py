@@ -10,9 +10,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlik.errors import InputError
+from jaxlik.lanes import unfolded
 from jaxlik.random import variates
 from jaxlik.random.arguments import Shape, result_shape
-from jaxlik.random.bits import Stream, mix, stream_of
+from jaxlik.random.bits import Stream, stream_of
 from jaxlik.random.elementwise import sample, tabulate
 from jaxlik.random.rejection import REJECTED, rejection_sample, spare_word
 
@@ -46,7 +47,7 @@ def poisson(
 
 @partial(jax.jit, static_argnums=(2, 3))
 def _poisson(key: ArrayLike, lam: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    drawn = _poisson_floats(stream_of(key), lam, shape)
+    drawn = _poisson_floats(stream_of(key), unfolded(lam), shape)
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.where(drawn <= float(jnp.iinfo(dtype).max), drawn, -1).astype(dtype)
     return drawn.astype(dtype)
@@ -117,6 +118,7 @@ def multinomial(key: ArrayLike, total: ArrayLike, weights: ArrayLike) -> Array:
     weights = jnp.asarray(weights, float)
     if weights.ndim != 1 or weights.size == 0:
         raise InputError(f"weights must be a vector of cells, but has shape {weights.shape}.")
+    weights = unfolded(weights)
     shares = weights / weights.sum()
     is_valid = jnp.all((weights >= 0) & jnp.isfinite(shares))
     few = max(32, len(weights) // 4)
@@ -125,7 +127,7 @@ def multinomial(key: ArrayLike, total: ArrayLike, weights: ArrayLike) -> Array:
     def add_round(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         number, left, counts = state
         mean = left - 3 * jnp.sqrt(left.astype(float))
-        own = Stream(mix(stream.words(few + number)), stream.step)
+        own = stream.branch(few + number)
         drawn = _poisson_floats(own, mean * shares, shares.shape).astype(jnp.int64)
         drawn = jnp.where(drawn.sum() <= left, drawn, 0)
         return number + 1, left - drawn.sum(), counts + drawn

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlik.errors import InputError
+from jaxlik.lanes import unfolded
 from jaxlik.stats.selection import order_statistics
 
 Axis = int | tuple[int, ...] | None
@@ -137,7 +138,7 @@ def _along(
     shape = (*(args[0].shape if args else ()), *kept)
     if a.size == 0 or math.prod(shape) == 0:
         return jnp.full(shape, jnp.nan, a.dtype)
-    rows = jnp.moveaxis(a, axes, range(-len(axes), 0)).reshape(math.prod(kept), -1)
+    rows = jnp.moveaxis(unfolded(a), axes, range(-len(axes), 0)).reshape(math.prod(kept), -1)
 
     def of_row(x: Array) -> Array:
         return jnp.where(jnp.isnan(x).any(), jnp.nan, statistic(x, *args, *options))

@@ -39,13 +39,13 @@ def order_statistics(x: Array, ranks: Array) -> tuple[Array, Array]:
 @order_statistics.defjvp
 def _order_statistics_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """Tied values share the derivative equally, as in `jnp.max`."""
     values = order_statistics(*primals)
     ties = [primals[0][None] == value[:, None] for value in values]
     moves = [jnp.where(tied, tangents[0][None], 0).sum(1) for tied in ties]
     shares = [tied.sum(1, dtype=tangents[0].dtype).clip(1) for tied in ties]
-    return values, tuple(map(jnp.divide, moves, shares))
+    return values, (moves[0] / shares[0], moves[1] / shares[1])
 
 
 def _by_ranking(ordinals: Array, *ranks: Array) -> list[Array]:

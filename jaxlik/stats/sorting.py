@@ -60,7 +60,7 @@ def _network_sort(rows: Array) -> Array:
         other = columns.at[partner].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return jnp.where((other < columns) == (places < partner)[:, None], other, columns), None
 
-    return lax.scan(exchange, rows.T, partners)[0].T
+    return lax.scan(exchange, rows.T, jnp.asarray(partners))[0].T
 
 
 def _radix_sort(rows: Array) -> Array:
@@ -73,11 +73,11 @@ def _radix_sort(rows: Array) -> Array:
     def sort_by_digit(values: Array, shift: Array) -> tuple[Array, None]:
         digits = ((values.reshape(count, n) ^ sign) >> shift).astype(jnp.int32) & (radix - 1)
         buckets = (first_bucket + digits).ravel()
-        sizes = jnp.zeros(count * radix, jnp.int32).at[buckets]
-        sizes = sizes.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+        cells = jnp.zeros(count * radix, jnp.int32).at[buckets]
+        sizes = cells.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
         return _distribute(values, buckets, _starts(sizes)), None
 
-    shifts = np.arange(0, 8 * rows.dtype.itemsize, DIGIT_BITS, dtype=rows.dtype)
+    shifts = jnp.arange(0, 8 * rows.dtype.itemsize, DIGIT_BITS, dtype=rows.dtype)
     return lax.scan(sort_by_digit, rows.ravel(), shifts)[0].reshape(count, n)
 
 

@@ -15,6 +15,8 @@ LARGEST_DF = 1e30
 LARGEST_T = 1e307
 # The series and the continued fraction both reach rounding error in this many terms.
 TERMS = 36
+# A quantile takes a handful of steps; only rounding error at absurdly small df could need more.
+MOST_STEPS = 50
 # log(gamma(a + 1/2) / gamma(a) / sqrt(a)) in odd powers of 1 / a, highest first, for a >= SHIFT.
 GAMMA_RATIO_SERIES = (691 / 180224, -31 / 18432, 17 / 14336, -1 / 640, 1 / 192, -1 / 8)
 SHIFT = 12
@@ -102,7 +104,7 @@ def _masses(t: Array, df: Array) -> tuple[Array, Array, Array]:
 
 
 def _plain_cdf(x: Array, df: Array) -> Array:
-    x, df = jnp.broadcast_arrays(x, _usable(df))
+    x, df = jnp.broadcast_arrays(x, df)[0], _usable(df)
     is_central, mass, log_scale = _masses(jnp.where(jnp.isinf(x), 1, jnp.abs(x)), df)
     mass *= jnp.exp(log_scale)
     tail = jnp.where(jnp.isinf(x), 0 * df, jnp.where(is_central, 0.5 - mass, mass))
@@ -128,8 +130,8 @@ def _cdf_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[A
 
 @jax.custom_jvp
 def _ppf(q: Array, df: Array) -> Array:
-    """Newton's method on log mass against log t, which is concave: it cannot overshoot."""
-    q, df = jnp.broadcast_arrays(q, _usable(df))
+    """Halley's method on log mass against log t, which is concave, from a bound on the root."""
+    q, df = jnp.broadcast_arrays(q, df)[0], _usable(df)
     tail = jnp.minimum(q, 1 - q)
     is_inner = tail > 0.25
     log_target = jnp.log(jnp.where(is_inner, 0.5 - tail, tail))
@@ -137,22 +139,26 @@ def _ppf(q: Array, df: Array) -> Array:
     radius = -jnp.log(2 * tail) / df
     upper_bound = jnp.exp(radius) * jnp.sqrt(-df * jnp.expm1(-2 * radius))
 
-    def improve(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        t, is_open = state
+    def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        steps, t, is_open = state
         is_central, mass, log_scale = _masses(t, df)
         log_mass = jnp.log(mass) + log_scale
         log_mass = jnp.where(is_central == is_inner, log_mass, jnp.log(0.5 - jnp.exp(log_mass)))
-        slope = jnp.exp(jnp.log(t) + _log_pdf(t, df) - log_mass)
-        step = (log_target - log_mass) / jnp.where(is_inner, slope, -slope)
+        slope = jnp.exp(jnp.log(t) + _log_pdf(t, df) - log_mass) * jnp.where(is_inner, 1, -1)
+        bend = 1 - (df + 1) / (1 + df / t**2) - slope
+        step = (log_target - log_mass) / slope
+        step /= jnp.clip(1 + step * bend / 2, 0.5, 2)
         is_beyond = (t == LARGEST_T) & (step > 0)
         moved = jnp.where(is_beyond, jnp.inf, jnp.minimum(t * jnp.exp(step), LARGEST_T))
-        # Steps go one way, so one that turns back is rounding error.
-        goes_on = ~is_beyond & (jnp.where(is_inner, step, -step) > 1e-8)
-        return jnp.where(is_open, moved, t), is_open & (goes_on | (moved == LARGEST_T))
+        goes_on = ~is_beyond & (jnp.abs(step) > 1e-6)
+        return steps + 1, jnp.where(is_open, moved, t), is_open & goes_on
 
     start = jnp.minimum(jnp.where(is_inner, lower_bound, upper_bound), LARGEST_T)
-    is_open = (tail > 0) & (tail < 0.5)
-    t, _ = lax.while_loop(lambda state: state[1].any(), improve, (start, is_open))
+    _, t, _ = lax.while_loop(
+        lambda state: state[2].any() & (state[0] < MOST_STEPS),
+        improve,
+        (jnp.int32(0), start, (tail > 0) & (tail < 0.5)),
+    )
     t = jnp.where(tail > 0, t, jnp.where(tail == 0, jnp.inf * df, jnp.nan))
     return jnp.where(q < 0.5, -t, t)
 

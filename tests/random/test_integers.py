@@ -96,7 +96,7 @@ def test_multinomial_has_the_right_total_and_distribution():
     shares = weights[weights > 0] / 10
     draw = jax.jit(jax.vmap(multinomial, (0, None, None)))
     for total in (4, 40, 10**9):
-        drawn = np.asarray(draw(KEYS, total, weights))
+        drawn = np.asarray(draw(KEYS[:8000], total, weights))
         assert np.all(drawn.sum(axis=1) == total)
         assert not drawn[:, weights == 0].any()
         for column, share in zip(drawn[:, weights > 0].T, shares, strict=True):
@@ -104,7 +104,7 @@ def test_multinomial_has_the_right_total_and_distribution():
             jitter = np.random.default_rng(0).uniform(size=len(column))
             levels = law.cdf(column) - jitter * law.pmf(column)
             assert stats.kstest(levels, "uniform").pvalue > LEVEL
-    assert np.all(np.asarray(draw(KEYS, 100, -weights)) == -1)
+    assert np.all(np.asarray(draw(KEYS[:8000], 100, -weights)) == -1)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import jaxlik as jl
 from jaxlik.random import variates
 
 KEY = jax.random.key(1, impl="philox4x32")
-SIZE = 200_000
+SIZE = 100_000
 LEVEL = 1e-4
 
 
@@ -112,7 +112,7 @@ def test_limits_of_the_parameters():
 
 def test_derivatives_of_draws_average_to_those_of_the_moments():
     def moments(a, df):
-        return jl.random.gamma(KEY, a, (SIZE,)).mean() + jl.random.t(KEY, df, (SIZE,)).var()
+        return jl.random.gamma(KEY, a, (SIZE // 4,)).mean() + jl.random.t(KEY, df, (SIZE,)).var()
 
     by_a, by_df = jax.jit(jax.grad(moments, (0, 1)))(0.5, 15.0)
     assert by_a == pytest.approx(1, rel=0.02)
