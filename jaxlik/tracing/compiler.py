@@ -1,0 +1,27 @@
+"""How hard XLA should work on a function, given that compiling it takes time too."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+# Above this many numbers of work, unoptimised code loses more in a fit than its compilation saves.
+_MOST_CELLS_FOR_QUICK = 50_000
+
+
+def quick_options() -> dict[str, Any]:
+    """The `compiler_options` that compile soonest, for code that does little work."""
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    if jax.__version_info__ < (0, 11):  # later versions have only the one kind of emitter
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
+
+
+def is_small(cells: int) -> bool:
+    """Whether a function that handles this many numbers, called tens of times, is little work."""
+    return cells <= _MOST_CELLS_FOR_QUICK
+
+
+def quick_jit(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
+    """`jax.jit` with `quick_options`. JAX refuses to call the result inside another `jit`."""
+    return jax.jit(function, compiler_options=quick_options(), **jit_options)
