@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxlik.engine.seeds import draw_seed, replicate_key, seed_words
+from jaxlik.errors import InputError
 from jaxlik.inference.covariance import covariance
 from jaxlik.inputs.checks import fraction
 from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.response import Simulator, simulator
 from jaxlik.solvers.methods import Search
 from jaxlik.solvers.status import STATUSES, Status, is_converged
 from jaxlik.solvers.verdict import Solution, explain
@@ -131,6 +134,29 @@ class Fit:
     def confint(self, level: float = 0.95) -> "pd.DataFrame":
         """Wald intervals, by name."""
         return self.table(level)[["lower", "upper"]]
+
+    @cached_property
+    def _simulator(self) -> Simulator:
+        if self.cov_type == "sandwich":
+            raise InputError(
+                "Simulating trusts the likelihood, which a sandwich or clustered fit does not. "
+                "Fit again without cov_type='sandwich' and cluster, or resample cases."
+            )
+        return simulator(self._problem, self._solution.point[0])
+
+    def simulate(self, seed: Any = None) -> Any:
+        """One data set drawn from the fitted model, nested as the data were, for `model.fit`.
+
+        A row of weight w becomes w rows of weight 1, each with its own draw.
+
+        Args:
+            seed: An integer or a JAX key. None draws a fresh one.
+
+        Raises:
+            InputError: If the model has no `response` or `simulator`, or the fit has a sandwich.
+        """
+        words = seed_words(draw_seed() if seed is None else seed)
+        return self._simulator.data(replicate_key(words, 0, self._simulator.key_impl))
 
     def __repr__(self) -> str:
         return f"{self.table()}\n{self.status}: {self.message}"

@@ -1,7 +1,7 @@
 """A log-likelihood with its start and its constraints."""
 
 import warnings
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxlik.inputs.layout import Layout
 from jaxlik.likelihood.function import Local
 from jaxlik.likelihood.preparation import prepare
 from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.response import Declaration, expected_information
 from jaxlik.solvers.loop import MAX_ITERATIONS, TOLERANCE
 from jaxlik.solvers.methods import Settings, maximise
 
@@ -48,12 +49,14 @@ class Model:
     constraints: Any = None
     response: Any = None
     simulator: Any = None
+    _declared: Declaration | None = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not callable(self.loglik):
             raise InputError(
                 f"loglik must be a function of params and data, not {self.loglik!r:.60}."
             )
+        object.__setattr__(self, "_declared", Declaration.of(self.response, self.simulator))
         constraints = flatten_constraints(self.constraints)
         if not callable(self.start):
             layout, theta = Layout.of(self.start, "start")
@@ -62,7 +65,7 @@ class Model:
 
     def _prepare(self, data: Any, **options: Any) -> Problem:
         constraints = flatten_constraints(self.constraints)
-        return prepare(self.loglik, data, self.start, constraints, **options)
+        return prepare(self.loglik, data, self.start, constraints, declared=self._declared, **options)
 
     def fit(
         self,
@@ -117,7 +120,8 @@ class Model:
 
     def _at(self, params: Any, data: Any) -> Problem:
         """The problem on the user's own scale, anchored at `params`."""
-        problem = prepare(self.loglik, data, params if callable(self.start) else self.start, ())
+        start = params if callable(self.start) else self.start
+        problem = prepare(self.loglik, data, start, (), declared=self._declared)
         theta = problem.coordinates.layout.flatten(params, "params")
         return problem.fixing({}, theta)
 
@@ -133,4 +137,7 @@ class Model:
 
     def information(self, params: Any, data: Any, expected: bool = False) -> np.ndarray:
         """Minus the Hessian of the log-likelihood or, if `expected`, the expected information."""
-        return self._local(params, data).information
+        if not expected:
+            return self._local(params, data).information
+        problem = self._at(params, data)
+        return expected_information(problem, problem.anchor[None])[0]

@@ -81,6 +81,7 @@ def prepare(
     override: Any = None,
     fixed: Any = None,
     key: Any = None,
+    declared: Any = None,
     **table_options: Any,
 ) -> Problem:
     """Build the problem, whose anchor is the start.
@@ -93,18 +94,20 @@ def prepare(
         override: A start for this fit alone, which may give only some of the parameters.
         fixed: Values by flat name.
         key: For a start function that takes one.
+        declared: The model's `Declaration`, or None.
         **table_options: `weights`, `cluster` and `missing`.
     """
     source = Source(data)
     layout, theta = Layout.of(call_start(start, source, key=key), "start")
     if layout.size > MOST_PARAMETERS:
         raise InputError(f"There are {layout.size:,} parameters; the limit is {MOST_PARAMETERS:,}.")
-    reading, table = read(loglik, source, "loglik", layout, **table_options)
+    also = () if declared is None else declared.columns(source, layout)
+    reading, table = read(loglik, source, "loglik", layout, also, **table_options)
     if callable(start) and table.n_dropped:
         theta = layout.flatten(call_start(start, source, table, key), "start")
     if override is not None:
         theta = layout.flatten(call_start(override, source, table, key), "start", default=theta)
-    problem = Problem(reading, table, Coordinates.of(layout, constraints), theta)
+    problem = Problem(reading, table, Coordinates.of(layout, constraints), theta, declared)
     if fixed is not None:
         problem = problem.fixing(layout.assignments(fixed, "fixed"))
     problem.coordinates.check_inside(problem.anchor, "start" if fixed is None else "start or fixed")

@@ -36,12 +36,14 @@ class Problem:
 
     Attributes:
         anchor: A theta inside the domain that holds the fixed values.
+        declared: The `Declaration` of the model's response and simulator, or None.
     """
 
     reading: Reading
     table: Table
     coordinates: Coordinates
     anchor: np.ndarray
+    declared: Any = None
 
     @property
     def likelihood(self) -> Likelihood:
@@ -84,6 +86,10 @@ class Problem:
         coordinates = Coordinates.of(old.layout, old.constraints, fixed)
         anchor = coordinates.with_fixed(self.anchor if theta is None else theta, values)
         return replace(self, coordinates=coordinates, anchor=anchor)
+
+    def with_columns(self, columns: tuple[np.ndarray, ...]) -> "Problem":
+        """This problem on other columns of the same shapes."""
+        return replace(self, table=replace(self.table, columns=columns))
 
     def theta(self, point: np.ndarray) -> np.ndarray:
         return self.coordinates.constrain(point, self.anchor)

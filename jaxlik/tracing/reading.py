@@ -75,6 +75,13 @@ class Reading:
         types = tuple((path, resize(path, kind)) for path, kind in self.looked_up)
         return _trace(self.call, types, self.paths)
 
+    def retyped(self, dtypes: Mapping[Path, np.dtype]) -> "Reading":
+        """The same function traced with some columns of other types."""
+        types = tuple(
+            (path, kind and (kind[0], dtypes.get(path, kind[1]))) for path, kind in self.looked_up
+        )
+        return _trace(self.call, types, self.paths)
+
     @cached_property
     def is_rowwise(self) -> bool:
         """Whether the graph proves that entry i of the result depends on row i alone."""
@@ -196,10 +203,21 @@ def trace(function: Any, source: Source, role: str, params: Layout | None = None
 
 
 def read(
-    function: Any, source: Source, role: str, params: Layout | None = None, **options: Any
+    function: Any,
+    source: Source,
+    role: str,
+    params: Layout | None = None,
+    also: Sequence[Path] = (),
+    **options: Any,
 ) -> tuple[Reading, Table]:
-    """Trace a function and take the columns that it reads. `options` go to `read_table`."""
+    """Trace a function; take the columns that it reads, and `also`. `options` go to `read_table`."""
     reading = trace(function, source, role, params)
+    if extra := [path for path in dict.fromkeys(also) if path not in reading.paths]:
+        types = {path: _column_type(source, path, False) for path in extra}
+        for path in (path for path in extra if types[path] is None):
+            raise Text(path, source.column(path)).error
+        types.update(reading.looked_up)
+        reading = _trace(reading.call, tuple(types.items()), (*reading.paths, *extra))
     dtypes = {path: kind[1] for path, kind in reading.looked_up if kind is not None}
     table = read_table(source, {path: dtypes[path] for path in reading.paths}, **options)
     if table.n_dropped:

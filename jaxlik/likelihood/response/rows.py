@@ -1,0 +1,198 @@
+"""A problem's rows as densities over the declared domains, checked and with repeats merged."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from jaxlik.errors import InputError
+from jaxlik.inputs.domains import Integers
+from jaxlik.inputs.source import column_name
+from jaxlik.likelihood.dependence import Dependence, dependence
+from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.response.custom import widen
+from jaxlik.likelihood.response.declaration import constant
+from jaxlik.likelihood.response.density import Density, Lines
+from jaxlik.tracing.graph import Graph
+
+MOST_COMBINATIONS = 2**16
+_LINES_AT_ONCE = 2**11
+_USE_SIMULATOR = "Give the model a simulator= in place of response=."
+
+
+class Rows(NamedTuple):
+    """Rows, each with its own theta. Constants are repeated for every row."""
+
+    theta: np.ndarray
+    columns: list[np.ndarray]
+
+    def take(self, rows: Any) -> "Rows":
+        return Rows(self.theta[rows], [column[rows] for column in self.columns])
+
+
+@dataclass(frozen=True, eq=False)
+class Responses:
+    """How to read a table's rows as densities.
+
+    Attributes:
+        graph: The likelihood of one row.
+        positions: Those of the response columns in the table.
+        needed: The type of value that each response column must hold.
+        bounds: For each response column, a lower and an upper bound: a float, or the position of
+            a column as an int.
+        first: A row of the table for each distinct set of covariates.
+        group: For each row of the table, its place in `first`.
+    """
+
+    graph: Graph
+    positions: tuple[int, ...]
+    needed: dict[Any, np.dtype]
+    bounds: tuple[tuple[float | int, float | int], ...]
+    first: np.ndarray
+    group: np.ndarray
+
+    def limits(self, columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The observed value, the lower bound and the upper bound of each slot, by row."""
+        parts = []
+        for position, bounds in zip(self.positions, self.bounds, strict=True):
+            cells = columns[position].reshape(len(columns[position]), -1)
+            ends = (columns[b].reshape(len(cells), -1) if type(b) is int else b for b in bounds)
+            parts.append(np.broadcast_arrays(cells, *ends))
+        observed, low, high = (np.hstack(part, dtype=float) for part in zip(*parts, strict=True))
+        return observed, low, high
+
+    @property
+    def discrete(self) -> np.ndarray:
+        """Which slots hold whole numbers."""
+        sizes = [math.prod(self.graph.shape(self.graph.inputs[1 + k])) for k in self.positions]
+        return np.repeat([kind.kind != "f" for kind in self.needed.values()], sizes)
+
+    def plan(self, columns: list[np.ndarray]) -> tuple[int, np.ndarray]:
+        """The slot to integrate along, and the most values that each slot takes in a row."""
+        _, low, high = self.limits(columns)
+        sizes = np.where(self.discrete, (high - low).max(axis=0) + 1, np.inf)
+        slot = int(np.argmax(sizes))
+        if np.prod(np.delete(sizes, slot)) > MOST_COMBINATIONS:
+            raise InputError(
+                "response declares too many joint outcomes to sum over. One value in a row may be "
+                f"continuous or unbounded, and the others may have {MOST_COMBINATIONS:,} "
+                f"combinations in all. {_USE_SIMULATOR}"
+            )
+        return slot, sizes
+
+    def lines(self, density: Density, rows: Rows, slot: int, sizes: np.ndarray) -> Lines:
+        """A line along `slot` for each row and each combination of the other slots."""
+        slots, low, high = self.limits(rows.columns)
+        low = np.where(self.discrete, np.ceil(low), low)
+        owner = np.arange(len(slots))
+        if len(sizes) > 1:
+            others = np.arange(len(sizes)) != slot
+            grid = np.indices(np.where(others, sizes, 1).astype(int)).reshape(len(sizes), -1).T
+            values = np.where(others, low[:, None] + grid, slots[:, None])
+            owner, combination = np.nonzero((values <= high[:, None]).all(axis=2))
+            slots = values[owner, combination]
+        ends = low[owner, slot], high[owner, slot]
+        return Lines(density, slot, bool(self.discrete[slot]), *rows, slots, *ends, owner)
+
+
+def chunks(count: int, slot: int, sizes: np.ndarray) -> Iterator[slice]:
+    """Runs of rows whose lines fit in a bounded memory."""
+    lines = _LINES_AT_ONCE * (8 if sizes[slot] <= 8 else 1)
+    step = max(1, lines // int(np.prod(np.delete(sizes, slot))))
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def per_row(columns: Any, n_rows: int) -> list[np.ndarray]:
+    """The columns, with constants repeated for every row."""
+    return [np.asarray(c) if np.ndim(c) else np.broadcast_to(c, n_rows) for c in columns]
+
+
+def distinct(columns: list[np.ndarray], n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each set of equal rows, and for each row the number of its set."""
+    import pandas as pd
+
+    group = np.zeros(n_rows, np.int64)
+    for cells in (cells for column in columns for cells in column.reshape(n_rows, -1).T):
+        codes, values = pd.factorize(cells, use_na_sentinel=False)
+        group, sets = pd.factorize(group * len(values) + codes)
+        if len(sets) == n_rows:
+            break
+    first = np.empty(group.max() + 1, np.int64)
+    first[group[::-1]] = np.arange(n_rows)[::-1]
+    return first, group
+
+
+def _bound(problem: Problem, bound: Any, positions: tuple[int, ...]) -> float | int:
+    if not isinstance(bound, str):
+        return float(bound)
+    if (value := constant(problem.table.source, bound)) is not None:
+        return float(value)
+    position = problem.table.paths.index((bound,))
+    if position in positions:
+        raise InputError(
+            f"The bound {bound!r} is itself a response. Declare a fixed bound, and have loglik "
+            "give -inf for the outcomes that cannot occur."
+        )
+    return position
+
+
+def _check_domains(problem: Problem, responses: Responses) -> None:
+    table = problem.table
+    observed, low, high = responses.limits(per_row(table.columns, table.n_rows))
+    fractional = responses.discrete & (observed != np.floor(observed))
+    outside = ~((observed >= low) & (observed <= high)) | fractional
+    if outside.any():
+        rows = np.flatnonzero(outside.any(axis=1))
+        slot = np.argmax(outside[rows[0]])
+        ends = np.cumsum([table.columns[k][0].size for k in responses.positions])
+        path, domain = problem.declared.domains[np.searchsorted(ends, slot, side="right")]
+        raise InputError(
+            f"response declares {column_name(path)} to lie in {domain}, but there are other values "
+            f"in {table.describe_rows(rows)}, such as {observed[rows[0], slot]:g}. Correct the "
+            "data or the domain."
+        )
+
+
+def _one_row(problem: Problem, point: np.ndarray) -> Graph:
+    """The likelihood of one row, if that is what each of its terms is."""
+    problem.require_terms("response=")
+    if dependence(problem, point) is not Dependence.NONE:
+        raise InputError(
+            "response= needs each term of loglik to depend on its own row of the data alone. Here "
+            "rows affect each other, as in a recursion or a centred column, or loglik reads a "
+            f"column that is not in the data. {_USE_SIMULATOR}"
+        )
+    return problem.reading.resized(1).graph
+
+
+_checked: WeakKeyDictionary[Any, tuple[Any, Responses]] = WeakKeyDictionary()
+
+
+def responses_of(problem: Problem, point: np.ndarray) -> Responses:
+    """Read the declaration against the problem's table. The checks run once for a table."""
+    table, domains = problem.table, problem.declared.domains
+    known = _checked.get(table)
+    if known is not None and known[0] == (domains, problem.reading.graph):
+        return known[1]
+    for path, _ in domains:
+        if path not in table.paths or not table.columns[table.paths.index(path)].ndim:
+            raise InputError(
+                f"response names {column_name(path)}, which is not a column that loglik reads."
+            )
+    positions = tuple(table.paths.index(path) for path, _ in domains)
+    needed = {
+        path: np.dtype((bool if d == Integers(0, 1) else int) if isinstance(d, Integers) else float)
+        for path, d in domains
+    }
+    bounds = tuple(
+        (_bound(problem, d.low, positions), _bound(problem, d.high, positions)) for _, d in domains
+    )
+    covariates = [c for k, c in enumerate(table.columns) if c.ndim and k not in positions]
+    graph = _one_row(widen(problem, needed), point)
+    responses = Responses(graph, positions, needed, bounds, *distinct(covariates, table.n_rows))
+    _check_domains(problem, responses)
+    _checked[table] = (domains, problem.reading.graph), responses
+    return responses

@@ -1,0 +1,111 @@
+"""Drawing data sets from a model at a fixed point."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlik.errors import InputError
+from jaxlik.inputs.layout import Path
+from jaxlik.inputs.source import column_name
+from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.response.custom import custom_draw, widen
+from jaxlik.likelihood.response.information import require_expectation
+from jaxlik.likelihood.response.rows import responses_of
+from jaxlik.likelihood.response.tables import tabulate
+from jaxlik.tracing.graph import digest_of
+
+MOST_WEIGHTED_ROWS = 50_000_000
+
+
+@partial(jax.jit, static_argnums=0)
+def _by_path(draw: Any, key: Array, arrays: Any) -> dict[Path, Array]:
+    return draw.by_path(key, arrays)
+
+
+@dataclass(frozen=True, eq=False)
+class Simulator:
+    """Draws data sets at one point.
+
+    Attributes:
+        problem: What the draws belong to. It has no weights, and columns that can hold the draws.
+        draw: `draw(key, arrays)` gives the new columns. It is hashable, traceable and vmappable.
+        arrays: A pytree of NumPy arrays, worked out once.
+        replaced: The positions of the new columns in `problem.table.columns`.
+        key_impl: The kind of key that `draw` takes.
+        digest: Identifies the distribution drawn from, in any process.
+    """
+
+    problem: Problem
+    draw: Any
+    arrays: Any
+    replaced: tuple[int, ...]
+    key_impl: str
+    digest: str
+
+    def data(self, key: Array) -> Any:
+        """The data set of this key, nested as the user's data are."""
+        table = self.problem.table
+        new = {path: np.asarray(c) for path, c in _by_path(self.draw, key, self.arrays).items()}
+        for k in self.replaced:
+            path = table.paths[k]
+            new[path] = new[path].astype(table.columns[k].dtype)
+            if np.isnan(new[path]).any():
+                raise InputError(f"simulator gives NaN in {column_name(path)} at these parameters.")
+        if table.weights_path is not None:
+            new.setdefault(table.weights_path, np.ones(table.n_rows, int))
+        return table.rebuild(replaced=new)
+
+
+def _unweighted(problem: Problem) -> Problem:
+    """The problem with each row repeated as often as its weight says."""
+    table, weights = problem.table, problem.table.weights
+    if weights is None:
+        return problem
+    if (fractional := np.flatnonzero(weights != np.round(weights))).size:
+        raise InputError(
+            "Simulating from a weighted fit draws w rows for a row of weight w, but the weights "
+            f"are not whole numbers in {table.describe_rows(fractional)}. Resample cases instead."
+        )
+    if weights.sum() > MOST_WEIGHTED_ROWS:
+        raise InputError(
+            f"Simulating from this fit would draw {weights.sum():,.0f} rows, the sum of its "
+            f"weights; the limit is {MOST_WEIGHTED_ROWS:,}. Resample cases instead."
+        )
+    rows = np.repeat(np.arange(table.n_rows), weights.astype(int))
+    repeated = replace(
+        table,
+        columns=table.take(rows),
+        sizes=(len(rows),),
+        kept=(rows if table.kept[0] is None else table.kept[0][rows],),
+        weights=None,
+        clusters=None if table.clusters is None else table.clusters[rows],
+    )
+    return replace(problem, reading=problem.reading.resized(len(rows)), table=repeated)
+
+
+def simulator(problem: Problem, point: np.ndarray) -> Simulator:
+    """Prepare to draw at a point: by the model's simulator if it has one, else by its response.
+
+    Raises:
+        InputError: If the model has neither, or the declaration does not fit the likelihood.
+    """
+    require_expectation(problem, "Simulating")
+    theta = problem.theta(np.asarray(point, float))
+    drawn = _unweighted(problem)
+    if problem.declared.simulator is not None:
+        custom, drawn = custom_draw(drawn)
+        impl, _, code = custom.traits
+        digest = digest_of(code, theta, drawn.table.digest)
+        return Simulator(drawn, custom, (theta, drawn.table.columns), custom.replaced, impl, digest)
+    responses = responses_of(problem, point)
+    drawn = widen(drawn, responses.needed)
+    weights = problem.table.weights
+    group = responses.group if weights is None else np.repeat(responses.group, weights.astype(int))
+    with np.errstate(all="ignore"):
+        draw, arrays = tabulate(problem, responses, theta, group, drawn.table)
+    digest = digest_of(responses.graph.digest, problem.declared.domains, theta, drawn.table.digest)
+    return Simulator(drawn, draw, arrays, responses.positions, "philox4x32", digest)
