@@ -1,0 +1,1 @@
+"""Bootstraps and permutation tests, of any statistic and of any fit."""

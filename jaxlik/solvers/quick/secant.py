@@ -1,0 +1,135 @@
+"""BFGS on scores alone, for a batch in whitened coordinates. Lanes are the last axis here, so that
+the small matrix algebra is vectorised across them.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_MOST_STEPS = 24
+_LARGEST_SWEPT = 24
+
+
+class Iterate(NamedTuple):
+    """Where each lane stands.
+
+    Attributes:
+        inverse: The estimated inverse information, and `step` its product with `score`.
+        reach: The share of `step` to try next.
+    """
+
+    v: Array
+    score: Array
+    inverse: Array
+    step: Array
+    reach: Array
+    active: Array
+    done: Array
+    count: Array
+
+
+def times(matrices: Array, vectors: Array) -> Array:
+    """The product of symmetric matrices and vectors."""
+    return jnp.sum(matrices * vectors[:, None], axis=0)
+
+
+def invert(matrices: Array) -> Array:
+    """The inverses of symmetric matrices; NaN for one that is not positive definite."""
+    size = len(matrices)
+    if not size:
+        return matrices
+    if size > _LARGEST_SWEPT:
+        factors = jnp.linalg.cholesky(jnp.moveaxis(matrices, -1, 0))
+        identity = jnp.broadcast_to(jnp.eye(size, dtype=matrices.dtype), factors.shape)
+        return jnp.moveaxis(jax.scipy.linalg.cho_solve((factors, True), identity), 0, -1)
+
+    # LAPACK takes too long to start on each tiny matrix.
+    def sweep(k: Array, swept: Array) -> Array:
+        row = lax.dynamic_index_in_dim(swept, k, keepdims=False)
+        pivot = lax.dynamic_index_in_dim(row, k, keepdims=False)
+        here = (jnp.arange(size) == k)[:, None]
+        row = jnp.where(here, -1, row)
+        cleared = jnp.where(here[:, None] | here, 0, swept)
+        return cleared - row[:, None] * row * jnp.where(pivot > 0, 1 / pivot, jnp.nan)
+
+    return -lax.fori_loop(0, size, sweep, matrices)
+
+
+def is_tame(inverse: Array) -> Array:
+    """Whether no direction has lost most of its information, as it does under separation."""
+    size = len(inverse)
+    return (
+        jnp.sum(inverse * jnp.eye(size, dtype=inverse.dtype)[:, :, None], axis=(0, 1))
+        < 2 * size + 30
+    )
+
+
+def converge(
+    score_at: Callable[[Array], Array],
+    score: Array,
+    inverse: Array,
+    tolerance: float,
+    stragglers: Array,
+) -> tuple[Array, Array]:
+    """Climb from v = 0. Gives each lane's v, and whether it is within the tolerance.
+
+    Args:
+        score_at: The scores at a v for each lane.
+        score: The scores at zero.
+        inverse: The inverse information at zero, or an estimate of it.
+        tolerance: The estimated distance, in standard errors, from which the last step is taken
+            unchecked. It is tightened for lanes that converge slowly.
+        stragglers: Give up once only this many lanes are left. No other result depends on it.
+    """
+
+    def advance(now: Iterate) -> Iterate:
+        move = jnp.where(now.active, now.reach * now.step, 0)
+        new_score = score_at(now.v + move)
+        change = now.score - new_score
+        slope, curvature = jnp.sum(now.score * move, axis=0), jnp.sum(change * move, axis=0)
+        # Far past the top, or outside the support, the secant says little: try a shorter step.
+        accepted = now.active & (curvature < 4 * slope)
+        mapped = times(now.inverse, change)
+        weight = jnp.where(accepted, 1 / curvature, 0)
+        half = weight * (0.5 * (1 + weight * jnp.sum(change * mapped, axis=0)) * move - mapped)
+        half = jnp.where(accepted, half, 0)
+        inverse = now.inverse + half[:, None] * move + move[:, None] * half
+        score = jnp.where(accepted, new_score, now.score)
+        step = times(inverse, score)
+        squared = jnp.sum(step * score, axis=0)
+        is_quick = squared < 0.02 * slope
+        is_close = squared < jnp.where(is_quick, tolerance, 0.2 * tolerance) ** 2
+        # Upward curvature may mean several maxima, among which only the safeguarded loop chooses.
+        is_sound = ~(curvature <= 0) & (squared >= 0) & is_tame(inverse)
+        return Iterate(
+            jnp.where(accepted, now.v + move, now.v),
+            score,
+            inverse,
+            step,
+            jnp.where(accepted, 1, 0.3 * now.reach),
+            now.active & is_sound & ~is_close,
+            now.done | (now.active & is_sound & is_close),
+            now.count + 1,
+        )
+
+    step = times(inverse, score)
+    squared = jnp.sum(step * score, axis=0)
+    is_sound = is_tame(inverse) & jnp.isfinite(squared)
+    is_close = squared < (0.2 * tolerance) ** 2
+    first = Iterate(
+        jnp.zeros_like(score),
+        score,
+        inverse,
+        step,
+        jnp.ones_like(squared),
+        is_sound & ~is_close,
+        is_sound & is_close,
+        jnp.array(0),
+    )
+    last = lax.while_loop(
+        lambda now: (now.active.sum() > stragglers) & (now.count < _MOST_STEPS), advance, first
+    )
+    return last.v + jnp.where(last.done, last.step, 0), last.done

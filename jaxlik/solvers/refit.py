@@ -1,0 +1,298 @@
+"""Fitting a model to each of many data sets, as stages for the replicate engine.
+
+The first stage tries the quick path and abandons its slowest few lanes, the second gives those
+their time, and the last hands whatever remains to the safeguarded loop.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlik.engine import Stage, lanes_for
+from jaxlik.inputs.layout import Path
+from jaxlik.likelihood.function import Inputs
+from jaxlik.likelihood.objective import PerLane
+from jaxlik.likelihood.problem import Problem
+from jaxlik.solvers.quick.batch import Outcome, Prepared, Quick
+from jaxlik.solvers.quick.planning import plan
+from jaxlik.solvers.solve import solve
+from jaxlik.solvers.starts import best_of
+from jaxlik.solvers.status import CONVERGED, UNIDENTIFIED
+from jaxlik.solvers.verdict import Solution
+
+_PILOTS = 8
+_STRAGGLERS = 1 / 12
+_CAREFUL_LANES = 512
+_DRAWN_TOGETHER = 32
+
+Drawn = tuple[tuple[Any, ...], Any]  # the columns that vary, and the weights or None
+Summarise = Callable[[Sequence[Solution], Sequence[Inputs]], Mapping[str, np.ndarray]]
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """A recipe for data set i, as changes to a problem's own data.
+
+    Attributes:
+        draw: A hashable JAX function `draw(arrays, seed_words, index)`. It gives a column for each
+            of `paths`, and weights for the rows or None.
+        exposure: Given only with weights. From each row's leverage, it gives that of the unit with
+            which the row is drawn.
+        limit: The number of data sets, if there are only so many.
+    """
+
+    draw: Callable[[Any, Array, Array], Drawn]
+    arrays: Any
+    paths: tuple[Path, ...] = ()
+    exposure: Callable[[np.ndarray], np.ndarray] | None = None
+    limit: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A model to fit to each data set.
+
+    Attributes:
+        problem: Gives the likelihood, and whatever part of the data does not vary.
+        starts: Points, shape (starts, free), from which a fit of its own would search. Or a
+            function from a batch's `Inputs` and its size to points of shape (lanes, starts, free).
+        centre: A one-lane solution that the refits lie around, as a bootstrap's do. Without it, a
+            few pilot data sets find one, which is used only if it leads to the same optima.
+    """
+
+    problem: Problem
+    starts: np.ndarray | Callable[[Inputs, int], np.ndarray]
+    centre: Solution | None = None
+
+
+@partial(jax.jit, static_argnums=0)
+def _draw(draw: Any, arrays: Any, seed_words: Array, indices: Array) -> Drawn:
+    return jax.vmap(draw, (None, None, 0))(arrays, seed_words, indices)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _draw_and_refit(
+    draw: Any,
+    quicks: tuple[Quick, ...],
+    picks: tuple[tuple[int, ...], ...],
+    with_data: bool,
+    arrays: tuple[Any, tuple[Prepared, ...]],
+    seed_words: Array,
+    indices: Array,
+    stragglers: Array,
+) -> tuple[list[Outcome], Drawn | None]:
+    columns, weights = drawn = _draw(draw, arrays[0], seed_words, indices)
+    outcomes = [
+        quick(prepared, tuple(columns[k] for k in pick), weights, len(indices), stragglers)
+        for quick, prepared, pick in zip(quicks, arrays[1], picks, strict=True)
+    ]
+    return outcomes, drawn if with_data else None
+
+
+def _as_solution(problem: Problem, outcome: Outcome) -> Solution:
+    """Every lane as converged; those not vouched for are replaced at a later stage."""
+    point = np.asarray(outcome.point)
+    theta, lanes = problem.theta(point), len(point)
+    value = np.full(lanes, np.nan) if outcome.value is None else np.asarray(outcome.value)
+    return Solution(
+        point=point,
+        theta=theta,
+        limit=theta,
+        concerned=np.zeros(theta.shape, bool),
+        loose=np.zeros(point.shape, bool),
+        value=value,
+        supremum=value,
+        information=np.empty((lanes, 0, 0))
+        if outcome.value is None
+        else np.asarray(outcome.information),
+        status=np.full(lanes, CONVERGED),
+        iterations=np.zeros(lanes, int),
+    )
+
+
+class Refits:
+    """The engine's `arrays` and `stages` for fitting each target to each data set.
+
+    Args:
+        draws: The data sets.
+        targets: The models.
+        summarise: Gives a batch's outputs from a `Solution` and the `Inputs` for each target. It
+            must bear lanes that hold nonsense, since it also sees those that are then deferred.
+        exact: Whether `summarise` reads the log-likelihood or the information.
+        with_data: Whether it reads the inputs. If not, they may be empty.
+    """
+
+    def __init__(
+        self,
+        draws: Draws,
+        targets: Sequence[Target],
+        summarise: Summarise,
+        *,
+        exact: bool = False,
+        with_data: bool = False,
+    ) -> None:
+        self.draws, self.targets, self.summarise = draws, tuple(targets), summarise
+        self.exact, self.with_data = exact, with_data
+
+    def _varying(self, target: Target) -> dict[int, int]:
+        """For each column of the target that varies, its place among the drawn ones."""
+        paths = target.problem.table.paths
+        return {k: self.draws.paths.index(p) for k, p in enumerate(paths) if p in self.draws.paths}
+
+    def _inputs(self, target: Target, drawn: Drawn, lanes: Any = slice(None)) -> Inputs:
+        (columns, weights), usual, varying = drawn, target.problem.inputs, self._varying(target)
+        return Inputs(
+            usual.anchor,
+            tuple(
+                PerLane(np.asarray(columns[varying[k]])[lanes]) if k in varying else column
+                for k, column in enumerate(usual.columns)
+            ),
+            usual.weights if weights is None else PerLane(np.asarray(weights, float)[lanes]),
+        )
+
+    def drawn(self, arrays: Any, seed_words: Any, indices: np.ndarray) -> Drawn:
+        """Any number of data sets as NumPy arrays, from one compilation."""
+        width = min(_DRAWN_TOGETHER, lanes_for(self._data_bytes))
+        batches = np.resize(indices, (-(-len(indices) // width), width))
+        pieces = [_draw(self.draws.draw, arrays, seed_words, batch) for batch in batches]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(indices)], *pieces)
+
+    @cached_property
+    def _data_bytes(self) -> int:
+        table = self.targets[0].problem.table
+        columns = {
+            target.problem.table.paths[k]: target.problem.table.columns[k].nbytes
+            for target in self.targets
+            for k in self._varying(target)
+        }
+        return 8 * table.n_rows + sum(columns.values())
+
+    def _solve_from(
+        self, target: Target, drawn: Drawn, lanes: np.ndarray, starts: np.ndarray
+    ) -> Solution:
+        """The best of `starts`, shape (lanes, starts, free), for some lanes of a batch."""
+        problem, (_, each, size) = target.problem, starts.shape
+        solution = solve(
+            problem.objective(self._inputs(target, drawn)),
+            problem.coordinates,
+            problem.anchor,
+            starts.reshape(len(lanes) * each, size),
+            lanes=np.repeat(lanes, each),
+        )
+        return solution if each == 1 else best_of(solution, each)
+
+    def _starts(self, target: Target, drawn: Drawn, lanes: np.ndarray) -> np.ndarray:
+        if callable(target.starts):
+            return target.starts(self._inputs(target, drawn, lanes), len(lanes))
+        return np.broadcast_to(target.starts, (len(lanes), *target.starts.shape))
+
+    def _solve(self, target: Target, centre: Solution | None, drawn: Drawn, count: int) -> Solution:
+        lanes = np.arange(count)
+        if centre is None or centre.status[0] != CONVERGED:
+            return self._solve_from(target, drawn, lanes, self._starts(target, drawn, lanes))
+        warm = np.broadcast_to(centre.point, (count, *centre.point.shape))
+        if self._searches(target):  # the centre goes first, to win ties and so keep its labelling
+            starts = np.concatenate([warm, self._starts(target, drawn, lanes)], axis=1)
+            return self._solve_from(target, drawn, lanes, starts)
+        solution = self._solve_from(target, drawn, lanes, warm)
+        if len(lost := np.flatnonzero(solution.status > UNIDENTIFIED)):
+            again = self._solve_from(target, drawn, lost, self._starts(target, drawn, lost))
+            better = again.status < solution.status[lost]
+            solution.put(lost[better], again.take(better))
+        return solution
+
+    @staticmethod
+    def _searches(target: Target) -> bool:
+        return not callable(target.starts) and len(target.starts) > 1
+
+    def _pilot(self, target: Target) -> tuple[Problem, Solution | None]:
+        """A problem with typical data, and a centre unless starting there would change a fit."""
+        if target.centre is not None or self._searches(target):
+            return target.problem, target.centre
+        limit = self.draws.limit or _PILOTS
+        indices = np.unique(np.linspace(0, limit - 1, _PILOTS).astype(int))
+        drawn = self.drawn(self.draws.arrays, np.zeros(2, np.uint32), indices)
+        lanes = np.arange(len(indices))
+        starts = self._starts(target, drawn, lanes)
+        cold = self._solve_from(target, drawn, lanes, starts)
+        if starts.shape[1] > 1 or not len(good := np.flatnonzero(cold.status == CONVERGED)):
+            return target.problem, None
+        points, information = cold.point[good], cold.information[good].mean(axis=0)
+        offsets = points - np.median(points, axis=0)
+        typical = good[np.argmin(np.vecdot(offsets @ information, offsets))]
+        centre = cold.take([typical])
+        centre.point[0], centre.information[0] = np.median(points, axis=0), information
+        warm = self._solve_from(target, drawn, good, np.repeat(centre.point[None], len(good), 0))
+        gaps = warm.point - points
+        agrees = np.vecdot(gaps @ information, gaps) < 1e-6
+        columns = self._inputs(target, drawn).columns
+        own = tuple(c.values[typical] if isinstance(c, PerLane) else c for c in columns)
+        return target.problem.with_columns(own), centre if agrees.all() else None
+
+    @cached_property
+    def _pilots(self) -> list[tuple[Problem, Solution | None]]:
+        return [self._pilot(target) for target in self.targets]
+
+    @cached_property
+    def _plans(self) -> list[tuple[Quick, Prepared]]:
+        """A quick plan for every target, or for none."""
+        plans = []
+        for target, (problem, centre) in zip(self.targets, self._pilots, strict=True):
+            if centre is None or centre.status[0] != CONVERGED or self._searches(target):
+                return []
+            point, information = centre.point[0], centre.information[0]
+            varying, exposure = tuple(self._varying(target)), self.draws.exposure
+            made = plan(problem, point, information, varying, exact=self.exact, exposure=exposure)
+            if made is None:
+                return []
+            plans.append(made)
+        return plans
+
+    @property
+    def arrays(self) -> Any:
+        return self.draws.arrays, tuple(prepared for _, prepared in self._plans)
+
+    def _quick(self, share: float, arrays: Any, seed_words: Array, indices: np.ndarray) -> Any:
+        outcomes, drawn = _draw_and_refit(
+            self.draws.draw,
+            tuple(quick for quick, _ in self._plans),
+            tuple(tuple(self._varying(target).values()) for target in self.targets),
+            self.with_data,
+            arrays,
+            seed_words,
+            indices,
+            int(share * len(indices)),
+        )
+        pairs = list(zip(self.targets, outcomes, strict=True))
+        solutions = [_as_solution(target.problem, outcome) for target, outcome in pairs]
+        inputs = [] if drawn is None else [self._inputs(target, drawn) for target in self.targets]
+        vouched = np.all([np.asarray(outcome.vouched) for outcome in outcomes], axis=0)
+        with np.errstate(all="ignore"):
+            return {**self.summarise(solutions, inputs), "deferred": ~vouched}
+
+    def _careful(self, arrays: Any, seed_words: Array, indices: np.ndarray) -> Any:
+        drawn = self.drawn(arrays[0], seed_words, indices)
+        pairs = zip(self.targets, self._pilots, strict=True)
+        solutions = [
+            self._solve(target, centre, drawn, len(indices)) for target, (_, centre) in pairs
+        ]
+        return self.summarise(solutions, [self._inputs(target, drawn) for target in self.targets])
+
+    def stages(self) -> list[Stage]:
+        size = max(target.problem.coordinates.size for target in self.targets)
+        each = max(1 if callable(t.starts) else len(t.starts) for t in self.targets)
+        careful_bytes = 4 * self._data_bytes + 120 * each * size**2
+        careful_lanes = max(1, min(_CAREFUL_LANES // each, 2**24 // careful_bytes))
+        stages = [Stage(self._careful, careful_lanes, careful_bytes, padded=False)]
+        if self._plans:
+            quicks = [quick for quick, _ in self._plans]
+            lanes = min(quick.lanes for quick in quicks)
+            lane_bytes = 3 * self._data_bytes + max(quick.lane_bytes for quick in quicks)
+            runs = (partial(self._quick, share) for share in (_STRAGGLERS, 0.0))
+            stages[:0] = [Stage(run, lanes, lane_bytes) for run in runs]
+        return stages
