@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlik.engine.seeds import draw_seed, replicate_key, seed_words
 from jaxlik.errors import InputError
-from jaxlik.inference.covariance import covariance
+from jaxlik.inference.covariance import covariance, free_covariance
 from jaxlik.inputs.checks import fraction
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import Simulator, simulator
@@ -39,7 +39,8 @@ class Fit:
 
     @cached_property
     def _cov(self) -> np.ndarray:
-        return covariance(self._problem, self._solution, self.cov_type)[0]
+        free = free_covariance(self._problem, self._solution, self.cov_type)
+        return covariance(self._problem, self._solution, free)[0]
 
     @property
     def _se(self) -> np.ndarray:

@@ -87,6 +87,17 @@ def check_indexing(reading: Reading, table: Table, *leading: Any) -> None:
     )
 
 
+def check_function_indexing(graph: Graph, role: str, theta: np.ndarray) -> None:
+    """Refuse an index out of range in a function of the parameters alone."""
+    if graph.uses(*_INDEXING):
+        changed, (is_bad, index, size) = jax.device_get(_with_marked_indexing(graph, theta))
+        if is_bad > 0 and changed.any():
+            raise InputError(
+                f"{role} uses the index {index} on an axis of length {size}. JAX would silently "
+                "use another entry. Indices count from 0."
+            )
+
+
 def check_broadcast(reading: Reading, n_rows: int) -> None:
     """Refuse a column of shape (n, 1) that meets a vector of shape (n,) to make a square."""
     graph = reading.graph

@@ -1,0 +1,117 @@
+"""Values, limits and delta-method errors of the parameters or of derived quantities.
+
+`of` is a `Derived`, or None for the parameters themselves. Results have a row for each lane.
+"""
+
+import numpy as np
+
+from jaxlik.inference.derived import Derived
+from jaxlik.inference.directions import directions, has_maximum, is_degenerate
+from jaxlik.inference.matrices import diagonal, invert, transform
+from jaxlik.likelihood.problem import Problem
+from jaxlik.solvers.quadratic import apply, dot
+from jaxlik.solvers.status import CONVERGED, DIVERGED
+from jaxlik.solvers.verdict import Solution
+
+_STRETCH = 1.25  # modest, since formulas such as (1 + m / size) ** size break down far out
+_SLIGHT = 1e-2  # in standard errors
+_MOST_CELLS = 2**22
+
+
+def estimates(solution: Solution, of: Derived | None = None) -> np.ndarray:
+    """The quantities where each lane ended."""
+    return solution.theta if of is None else of.values(solution.theta)
+
+
+def _slopes(problem: Problem, points: np.ndarray, of: Derived) -> np.ndarray:
+    """The quantities' gradients in the free coordinates."""
+    coordinates, slopes = problem.coordinates, of.jacobian(problem.theta(points))
+    if coordinates.is_identity:
+        return slopes
+    # A fixed value may lie where the function has no derivative.
+    return np.where(coordinates.held, 0.0, slopes) @ coordinates.jacobian(points, problem.anchor)
+
+
+def _errors(slopes: np.ndarray, cov: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.abs(dot(slopes @ cov, slopes)))
+
+
+def _chunks(lanes: np.ndarray, problem: Problem, of: Derived | None) -> list[np.ndarray]:
+    """Groups of lanes whose gradients fit in memory together."""
+    entries = len(problem.names)
+    step = max(1, _MOST_CELLS // (entries * max(entries, 0 if of is None else of.layout.size)))
+    return [lanes[first : first + step] for first in range(0, len(lanes), step)]
+
+
+@np.errstate(all="ignore")
+def gradients(problem: Problem, solution: Solution, free: np.ndarray, of: Derived) -> np.ndarray:
+    """The gradients in the free coordinates, whose covariance is `free`.
+
+    They are NaN for a quantity that has no standard error, because it moves along a ridge or is
+    on its way to an edge or to infinity.
+    """
+    slopes = _slopes(problem, solution.point, of)
+    if (odd := is_degenerate(solution)).any():
+        split, here = directions(problem, solution.take(odd)), slopes[odd]
+        farther = _slopes(problem, solution.point[odd] + (_STRETCH - 1) * split.heading, of)
+        slight = _SLIGHT * _errors(here, free[odd])
+        is_steady = _errors(farther - here, free[odd]) < slight
+        is_steady &= np.abs(here @ split.lost).sum(axis=2) < slight
+        slopes[odd] = np.where(is_steady[:, :, None], here, np.nan)
+    return slopes
+
+
+@np.errstate(all="ignore")
+def standard_errors(
+    problem: Problem, solution: Solution, free: np.ndarray, of: Derived | None = None
+) -> np.ndarray:
+    """Standard errors from `free_covariance`. Memory is linear in the number of quantities."""
+    coordinates = problem.coordinates
+    errors = np.full((len(solution), (coordinates if of is None else of).layout.size), np.nan)
+    for lanes in _chunks(np.flatnonzero(has_maximum(solution)), problem, of):
+        if of is not None:
+            slopes = gradients(problem, solution.take(lanes), free[lanes], of)
+            errors[lanes] = _errors(slopes, free[lanes])
+        elif coordinates.is_identity:
+            errors[lanes] = np.sqrt(np.abs(diagonal(free)[lanes]))
+        else:
+            slopes = coordinates.jacobian(solution.point[lanes], problem.anchor)
+            errors[lanes] = _errors(slopes, free[lanes])
+    return np.where(solution.concerned, np.nan, errors) if of is None else errors
+
+
+def _degenerate_limits(problem: Problem, solution: Solution, of: Derived) -> np.ndarray:
+    split = directions(problem, solution)
+    points = [solution.point + (_STRETCH**k - 1) * split.heading for k in range(3)]
+    here, near, far = (of.values(problem.theta(point)) for point in points)
+    slopes, far_slopes = (_slopes(problem, point, of) for point in points[::2])
+    cov = transform(split.kept, invert(transform(split.kept.mT, solution.information))[0])
+    slight = _SLIGHT * _errors(slopes, cov) + 1e-10 * np.abs(here)
+
+    # Along points in geometric progression, any power of the distance changes by a fixed ratio.
+    first, second = near - here, far - near
+    ratio = second / first
+    runs = (ratio > 0.97) & (np.abs(first) > 1e-2 * slight)
+    remainder = np.where((ratio > 0) & (ratio <= 0.97), second * ratio / (1 - ratio), 0.0)
+    finite = np.where(np.isnan(far), here, far + remainder)
+    finite = np.where(np.abs(finite) < 1e-3 * np.abs(here), 0.0, finite)
+    sway, far_sway = (np.abs(apply(each, split.wobble)) for each in (slopes, far_slopes))
+    settles = (sway <= slight) | (far_sway < 0.9 * sway) | (np.isinf(far) & np.isfinite(here))
+    adrift = ~settles & split.wobble.any(axis=1, keepdims=True)
+    return np.where(runs, first * np.inf, np.where(adrift, np.nan, finite))
+
+
+@np.errstate(all="ignore")
+def limits(problem: Problem, solution: Solution, of: Derived | None = None) -> np.ndarray:
+    """What the quantities tend to as each lane's likelihood tends to its supremum.
+
+    That is the estimate in a converged lane. Elsewhere it is finite, infinite, or NaN where a
+    quantity has no limit or the lane has failed.
+    """
+    if of is None:
+        return solution.limit
+    known = (solution.status == CONVERGED) | (solution.status == DIVERGED)
+    result = np.where(known[:, None], of.values(solution.limit), np.nan)
+    for lanes in _chunks(np.flatnonzero(is_degenerate(solution)), problem, of):
+        result[lanes] = _degenerate_limits(problem, solution.take(lanes), of)
+    return result

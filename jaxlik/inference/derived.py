@@ -1,0 +1,102 @@
+"""A user's function of the parameters, traced once and evaluated for many lanes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlik.errors import InputError
+from jaxlik.inputs.layout import Layout
+from jaxlik.tracing.audit import check_function_indexing
+from jaxlik.tracing.capture import capture
+from jaxlik.tracing.graph import Graph
+from jaxlik.tracing.mistakes import explained
+from jaxlik.tracing.snapshot import Snapshot
+
+_BATCH_CELLS = 2**20
+_WIDEST = 1024
+
+
+@partial(jax.jit, static_argnums=0)
+def _values(graph: Graph, thetas: Array) -> Array:
+    return jax.vmap(graph)(thetas)[0]
+
+
+@partial(jax.jit, static_argnums=0)
+def _jacobians(graph: Graph, thetas: Array) -> Array:
+    return jax.vmap(jax.jacfwd(graph))(thetas)[0]
+
+
+@dataclass(frozen=True)
+class Derived:
+    """Quantities that depend on the parameters. Equal functions are equal, and compile once.
+
+    Attributes:
+        graph: From theta to the flat vector of quantities.
+        layout: The names and shapes of what the function returns.
+    """
+
+    graph: Graph
+    layout: Layout
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.layout.names
+
+    def values(self, thetas: np.ndarray) -> np.ndarray:
+        """The quantities at each row of `thetas`, with shape (lanes, quantities)."""
+        return self._in_batches(_values, thetas, ())
+
+    def jacobian(self, thetas: np.ndarray) -> np.ndarray:
+        """Their derivatives in theta, with shape (lanes, quantities, entries)."""
+        return self._in_batches(_jacobians, thetas, thetas.shape[1:])
+
+    def _in_batches(
+        self, kernel: Callable[..., Array], thetas: np.ndarray, tail: tuple[int, ...]
+    ) -> np.ndarray:
+        """Run a kernel at one of two widths, so that the number of lanes compiles nothing new."""
+        count = len(thetas)
+        if not count:
+            return np.empty((0, self.layout.size, *tail))
+        cells = max(kind.size for kind in self.graph.types) * max(tail, default=1)
+        width = 1 if count < 4 else int(np.clip(_BATCH_CELLS // cells, 1, _WIDEST))
+        batches = np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
+        return np.concatenate([kernel(self.graph, thetas[batch]) for batch in batches])[:count]
+
+
+def _flat_function(
+    function: Any, params: Layout, role: str, layouts: list[Layout]
+) -> Callable[[Array], Array]:
+    def flat(theta: Array) -> Array:
+        with explained(role):
+            result = function(params.unflatten(theta))
+        layout, values = Layout.of(result, f"What {role} returns", jnp)
+        layouts[:] = [layout]
+        return values
+
+    return flat
+
+
+@lru_cache(maxsize=256)
+def _trace(snapshot: Snapshot, params: Layout, role: str) -> Derived:
+    layouts: list[Layout] = []
+    flat = _flat_function(snapshot.function, params, role, layouts)
+    graph = capture(flat, [jax.ShapeDtypeStruct((params.size,), np.dtype(float))])
+    return Derived(graph, layouts[0])
+
+
+def derive(function: Any, params: Layout, role: str = "of") -> Derived:
+    """Trace `function(params)`, which returns a number, an array or a dict of these."""
+    if not callable(function):
+        raise InputError(
+            f"{role} must be a function of the parameters, such as "
+            f"lambda params: jnp.exp(params['slope']), not {function!r:.60}."
+        )
+    derived = _trace(Snapshot(function), params, role)
+    check_function_indexing(derived.graph, role, np.ones(params.size))
+    return derived

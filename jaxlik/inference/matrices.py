@@ -1,0 +1,60 @@
+"""Linear algebra on a matrix for each lane, indifferent to units, in which no lane can raise."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from jaxlik.solvers.quadratic import FLAT
+
+
+def diagonal(matrices: np.ndarray) -> np.ndarray:
+    """The diagonal of each matrix."""
+    return matrices.diagonal(0, -2, -1)
+
+
+def outer(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The outer product in each lane."""
+    return a[..., :, None] * b[..., None, :]
+
+
+def transform(by: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """`by @ matrices @ by'`: the covariance of a linear map."""
+    return by @ matrices @ by.mT
+
+
+def units(matrices: np.ndarray) -> np.ndarray:
+    """The square root of each diagonal entry's size, or 1 where that is zero or not finite."""
+    scale = np.sqrt(np.abs(diagonal(matrices)))
+    return np.where((scale > 1e-150) & (scale < np.inf), scale, 1.0)
+
+
+def invert(matrices: np.ndarray, flat: float = FLAT) -> tuple[np.ndarray, np.ndarray]:
+    """A generalised inverse of each symmetric matrix, and the number of its positive directions.
+
+    Directions whose scaled eigenvalue is within `flat` of zero are left out. A matrix that is not
+    finite gives NaN and no directions.
+    """
+    size = matrices.shape[-1]
+    is_finite = np.isfinite(matrices).all(axis=(-2, -1), keepdims=True)
+    scales = outer(units(matrices), units(matrices))
+    scaled = np.where(is_finite, matrices / scales, np.eye(size))
+    inverse, rank = _invert_scaled(scaled, flat)
+    return np.where(is_finite, inverse / scales, np.nan), rank * is_finite[..., 0, 0]
+
+
+def _invert_scaled(scaled: np.ndarray, flat: float) -> tuple[np.ndarray, np.ndarray]:
+    with suppress(np.linalg.LinAlgError):  # the usual case needs no eigenvalues
+        np.linalg.cholesky(scaled)
+        inverse = np.linalg.inv(scaled)
+        if (np.abs(diagonal(inverse)).sum(axis=-1) * flat < 1).all():
+            return 0.5 * (inverse + inverse.mT), np.full(scaled.shape[:-2], scaled.shape[-1])
+    values, vectors = np.linalg.eigh(scaled)
+    reciprocals = np.divide(1, values, out=np.zeros_like(values), where=np.abs(values) > flat)
+    return (vectors * reciprocals[..., None, :]) @ vectors.mT, (values > flat).sum(axis=-1)
+
+
+def quadratic_form(vectors: np.ndarray, covariances: np.ndarray, rank: int) -> np.ndarray:
+    """`v' C^- v` in each lane; NaN where C does not have `rank` positive directions."""
+    inverse, found = invert(covariances, flat=1e-12)
+    form = transform(vectors[..., None, :], inverse)[..., 0, 0]
+    return np.where(found == rank, np.abs(form), np.nan)
