@@ -60,6 +60,7 @@ class Source:
         self._frames: dict[Path, Any] = {}
         self._columns: dict[Path, Column] = {}
         self._indexes: dict[Hashable, tuple[Path, Any]] = {}
+        self.labels: dict[Path, tuple[Hashable, ...]] = {}  # of frames that arrive as matrices
         self.is_samples = isinstance(data, Samples)
         if data is None or isinstance(data, str | numbers.Number) or callable(data):
             raise InputError(
@@ -89,6 +90,8 @@ class Source:
             return Shape(dict, tuple((name, _COLUMN) for name in names))
         if is_table and isinstance(value, np.ndarray) and value.dtype.names:
             return self._describe({name: value[name] for name in value.dtype.names}, path)
+        if hasattr(value, "columns"):
+            self.labels[path] = tuple(getattr(value, "column_names", value.columns))
         self._raw[path] = value
         return _COLUMN
 

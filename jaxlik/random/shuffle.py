@@ -51,6 +51,20 @@ def permutation(
     return jnp.moveaxis(jnp.take_along_axis(rows, orders, -1, mode="promise_in_bounds"), -1, axis)
 
 
+def within_strata(key: ArrayLike, members: Array, starts: Array, earlier: Array) -> Array:
+    """A permutation of the rows that keeps each in its stratum.
+
+    Args:
+        key: A random key.
+        members: The row numbers as int32, stably sorted by stratum.
+        starts: For each row, where its stratum begins in `members`.
+        earlier: For each row, how many rows of its stratum come before it.
+    """
+    picks = starts + below(stream_of(key).words(jnp.arange(len(members))), earlier + 1)
+    targets = jnp.asarray(members).at[picks]
+    return _shuffled(targets.get(mode="promise_in_bounds", wrap_negative_indices=False)[None])[0]
+
+
 @partial(jax.jit, static_argnums=(1, 2))
 def _orders(key: ArrayLike, rows: int, n: int) -> Array:
     """`rows` permutations of `range(n)`."""
