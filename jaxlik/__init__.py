@@ -21,6 +21,7 @@ from jaxlik.inputs.domains import (
 )
 from jaxlik.inputs.layout import coefficients
 from jaxlik.inputs.source import Samples
+from jaxlik.likelihood.mixture import mixture
 from jaxlik.model import Model
 from jaxlik.solvers.status import Status
 
@@ -37,6 +38,7 @@ __all__ = [
     "datasets",
     "integers",
     "interval",
+    "mixture",
     "ordered",
     "positive",
     "positive_definite",

@@ -4,20 +4,31 @@ import warnings
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxlik.engine.seeds import checked_seed, draw_seed, seed_words
 from jaxlik.errors import ConvergenceWarning, InputError
 from jaxlik.fit import Fit
 from jaxlik.inference.covariance import COV_TYPES
-from jaxlik.inputs.checks import choice
+from jaxlik.inputs.checks import choice, whole_number
 from jaxlik.inputs.coordinates import Coordinates, flatten_constraints
 from jaxlik.inputs.layout import Layout
 from jaxlik.likelihood.function import Local
-from jaxlik.likelihood.preparation import prepare
+from jaxlik.likelihood.preparation import is_random, prepare
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import Declaration, expected_information
-from jaxlik.solvers.loop import MAX_ITERATIONS, TOLERANCE
+from jaxlik.solvers.loop import TOLERANCE
 from jaxlik.solvers.methods import Settings, maximise
+from jaxlik.solvers.starts import starts_around, starts_drawn
+
+MOST_STARTS = 10_000
+
+
+def _keys(seed: Any, count: int) -> list[Any]:
+    """A key for each start. More starts add to those of fewer."""
+    key = jax.random.wrap_key_data(seed_words(seed), impl="threefry2x32")
+    return [jax.random.fold_in(key, number) for number in range(count)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +76,9 @@ class Model:
 
     def _prepare(self, data: Any, **options: Any) -> Problem:
         constraints = flatten_constraints(self.constraints)
-        return prepare(self.loglik, data, self.start, constraints, declared=self._declared, **options)
+        return prepare(
+            self.loglik, data, self.start, constraints, declared=self._declared, **options
+        )
 
     def fit(
         self,
@@ -81,7 +94,7 @@ class Model:
         n_starts: int = 1,
         seed: Any = 0,
         tol: float = TOLERANCE,
-        max_iter: int = MAX_ITERATIONS,
+        max_iter: int | None = None,
     ) -> Fit:
         """Maximise the likelihood.
 
@@ -96,9 +109,10 @@ class Model:
             cluster: A column's name or an array of labels. It implies the clustered sandwich.
             missing: `"raise"`, or `"drop"` to leave out rows with a missing value.
             n_starts: How many starts to try. The best one that converges wins.
-            seed: For the random starts.
+            seed: An integer or a JAX key, for the random starts; None draws one.
             tol: The distance to the optimum, in standard errors, that is close enough.
-            max_iter: The most iterations to take.
+            max_iter: The most iterations to take. By default 1,000 for the methods that use a
+                curvature matrix, and 10,000 for the others.
 
         Raises:
             InputError: If the data, the options or the likelihood cannot be used.
@@ -108,11 +122,28 @@ class Model:
         """
         settings = Settings(method, tol, max_iter)
         choice("cov_type", cov_type, COV_TYPES)
+        n_starts = whole_number("n_starts", n_starts, most=MOST_STARTS)
+        seed = draw_seed() if seed is None else checked_seed(seed)
+        keys = _keys(seed, n_starts) if is_random(self.start, start) else [None]
         problem = self._prepare(
-            data, override=start, fixed=fixed, weights=weights, cluster=cluster, missing=missing
+            data,
+            keys=keys,
+            override=start,
+            fixed=fixed,
+            weights=weights,
+            cluster=cluster,
+            missing=missing,
         )
+        starts = None
+        if len(keys) > 1:
+            starts = starts_drawn(problem, self.start, start, keys[1:])
+        elif n_starts > 1:
+            starts = starts_around(problem, n_starts, seed_words(seed))
         fit = Fit(
-            self, problem, maximise(problem, settings), cov_type if cluster is None else "sandwich"
+            self,
+            problem,
+            maximise(problem, settings, starts),
+            cov_type if cluster is None else "sandwich",
         )
         if not fit.converged:
             warnings.warn(fit.message, ConvergenceWarning, stacklevel=2)

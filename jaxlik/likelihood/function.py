@@ -99,6 +99,26 @@ class Exact:
 
 
 @dataclass(frozen=True)
+class OuterProduct:
+    """The value, the gradient and the weighted outer product of the terms' scores."""
+
+    likelihood: Likelihood
+
+    def in_forward_mode(self) -> "OuterProduct":
+        return self
+
+    def __call__(self, point: Array, inputs: Inputs) -> Local:
+        scores, terms = jax.jacfwd(lambda x: (self.likelihood.terms(x, inputs),) * 2, has_aux=True)(
+            point
+        )
+        weighted = scores
+        if inputs.weights is not None:
+            scores = jnp.where(inputs.weights[:, None] != 0, scores, 0)
+            weighted = inputs.weights[:, None] * scores
+        return Local(weighted_sum(terms, inputs.weights), weighted.sum(axis=0), weighted.T @ scores)
+
+
+@dataclass(frozen=True)
 class Blocked:
     """A sum over rows taken a block at a time, so that its working memory stays in cache.
 
@@ -113,6 +133,12 @@ class Blocked:
         return replace(self, local=self.local.in_forward_mode())
 
     def __call__(self, point: Array, inputs: Inputs) -> Any:
+        return self._sum(self.local, point, inputs)
+
+    def value_and_score(self, point: Array, inputs: Inputs) -> tuple[Array, Array]:
+        return self._sum(self.local.value_and_score, point, inputs)
+
+    def _sum(self, function: Callable[[Array, Inputs], Any], point: Array, inputs: Inputs) -> Any:
         n = next(len(column) for column in inputs.columns if column.ndim)
 
         def block_sums(first: Array) -> Any:
@@ -124,9 +150,7 @@ class Blocked:
 
             weights = 1.0 if inputs.weights is None else cut(inputs.weights)
             weights = jnp.where(start + jnp.arange(self.rows) >= first, weights, 0.0)
-            return self.local(
-                point, Inputs(inputs.anchor, tuple(map(cut, inputs.columns)), weights)
-            )
+            return function(point, Inputs(inputs.anchor, tuple(map(cut, inputs.columns)), weights))
 
         def add(sums: Any, first: Array) -> tuple[Any, None]:
             return jax.tree.map(jnp.add, sums, block_sums(first)), None

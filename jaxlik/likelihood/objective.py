@@ -11,9 +11,11 @@ import numpy as np
 from jax import Array
 
 from jaxlik.likelihood.function import Local
+from jaxlik.tracing.compiler import is_small, quick_jit
 
 _BATCH_CELLS = 2**18
 _WIDEST = 64
+_DIRECTIONS_TOGETHER = 32
 # A wide batch needs its own compilation, which only this many evaluations repay.
 _LEAST_LANES_FOR_WIDE = 32
 
@@ -29,17 +31,38 @@ def _is_per_lane(leaf: Any) -> bool:
     return isinstance(leaf, PerLane)
 
 
+Task = Callable[[Any, Array, Any], Any]
+
+
+def _whole(local: Any, point: Array, inputs: Any) -> Any:
+    return local(point, inputs)
+
+
+def _slope(local: Any, point: Array, inputs: Any) -> Any:
+    return local.value_and_score(point, inputs)
+
+
+def _products(local: Any, stacked: Array, inputs: Any) -> Any:
+    """The first row is the point, and the others are directions."""
+    score, change, value = jax.linearize(
+        lambda x: local.value_and_score(x, inputs)[::-1], stacked[0], has_aux=True
+    )
+    return value, score, -jax.lax.map(change, stacked[1:], batch_size=_DIRECTIONS_TOGETHER)
+
+
 @lru_cache(maxsize=512)
 def _kernel(
-    local: Any, structure: Any, axes: tuple[int | None, ...] | None
+    task: Task, local: Any, structure: Any, axes: tuple[int | None, ...] | None, small: bool
 ) -> Callable[..., Array]:
-    """`local` compiled for one lane, or for a batch if `axes` are given. Its result is packed."""
+    """A task compiled for one lane, or for a batch if `axes` are given. Its result is packed."""
 
     def packed(point: Array, *leaves: Any) -> Array:
-        value, score, information = local(point, jax.tree.unflatten(structure, leaves))
-        return jnp.concatenate([value[None], score, information.ravel()])
+        parts = task(local, point, jax.tree.unflatten(structure, leaves))
+        return jnp.concatenate([part.ravel() for part in parts])
 
-    return jax.jit(packed if axes is None else jax.vmap(packed, (0, *axes)))
+    if axes is not None:
+        return jax.jit(jax.vmap(packed, (0, *axes)))
+    return quick_jit(packed) if small else jax.jit(packed)
 
 
 class Objective:
@@ -48,6 +71,7 @@ class Objective:
     Args:
         local: A hashable JAX function of a point and `inputs` that gives a `Local`, such as
             `Exact`. If it has `in_forward_mode`, that is tried where its derivatives are NaN.
+            `slope` and `products` need it to have `value_and_score`.
         inputs: Any pytree of arrays, in which those that differ by lane are wrapped in `PerLane`.
         rows: The number of observations in a lane.
     """
@@ -61,37 +85,50 @@ class Objective:
 
     def __call__(self, points: np.ndarray, lanes: np.ndarray) -> Local:
         """Evaluate lane `lanes[k]` at `points[k]`."""
-        packed = self._evaluate(self.local, points, lanes)
-        if not np.isfinite(packed).all():
-            self._mend(packed, points, lanes)
-        p = points.shape[1]
+        packed, p = self._run(_whole, points, lanes), points.shape[1]
         return Local(
             packed[:, 0], packed[:, 1 : p + 1], packed[:, p + 1 :].reshape(len(lanes), p, p)
         )
 
-    def _mend(self, packed: np.ndarray, points: np.ndarray, lanes: np.ndarray) -> None:
+    def slope(self, points: np.ndarray, lanes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values and scores alone."""
+        packed = self._run(_slope, points, lanes)
+        return packed[:, 0], packed[:, 1:]
+
+    def products(self, points: np.ndarray, lanes: np.ndarray, directions: np.ndarray) -> Local:
+        """A `Local` that holds the information times each of a lane's `directions`, one a row.
+
+        No Hessian is formed, so each product keeps the digits that a Hessian's entries would lose.
+        """
+        packed = self._run(_products, np.concatenate([points[:, None], directions], axis=1), lanes)
+        p = points.shape[1]
+        return Local(
+            packed[:, 0], packed[:, 1 : p + 1], packed[:, p + 1 :].reshape(directions.shape)
+        )
+
+    def _run(self, task: Task, points: np.ndarray, lanes: np.ndarray) -> np.ndarray:
+        packed = self._evaluate(task, self.local, points, lanes)
+        if np.isfinite(packed).all() or not hasattr(self.local, "in_forward_mode"):
+            return packed
         leaking = np.isfinite(packed[:, 0]) & np.isnan(packed).any(axis=1)
-        if not leaking.any() or not hasattr(self.local, "in_forward_mode"):
-            return
-        if (forward := self.local.in_forward_mode()) != self.local:
-            packed[leaking] = self._evaluate(forward, points[leaking], lanes[leaking])
+        if leaking.any() and (forward := self.local.in_forward_mode()) != self.local:
+            packed[leaking] = self._evaluate(task, forward, points[leaking], lanes[leaking])
             if leaking.all() and np.isfinite(packed).all():
                 self.local = forward
+        return packed
 
     def _select(self, lanes: Any) -> list[Any]:
         pairs = zip(self._leaves, self._axes, strict=True)
         return [leaf if axis is None else leaf[lanes] for leaf, axis in pairs]
 
-    def _evaluate(self, local: Any, points: np.ndarray, lanes: np.ndarray) -> np.ndarray:
-        count, p = points.shape
-        width = 1
+    def _evaluate(self, task: Task, local: Any, points: np.ndarray, lanes: np.ndarray) -> Any:
+        count, cells, width = len(points), self.rows * max(points.shape[-1], 1), 1
         if max(count, self._n_lanes) >= _LEAST_LANES_FOR_WIDE:
-            fits = min(_WIDEST, _BATCH_CELLS // (self.rows * max(p, 1)))
-            width = 1 << (max(fits, 1).bit_length() - 1)
+            width = 1 << (max(min(_WIDEST, _BATCH_CELLS // cells), 1).bit_length() - 1)
         if width < 4 or count < 3:
-            kernel = _kernel(local, self._structure, None)
+            kernel = _kernel(task, local, self._structure, None, is_small(cells))
             return np.array([kernel(points[k], *self._select(lanes[k])) for k in range(count)])
-        kernel = _kernel(local, self._structure, self._axes)
+        kernel = _kernel(task, local, self._structure, self._axes, False)
         batches = np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
         pieces = [kernel(points[batch], *self._select(lanes[batch])) for batch in batches]
         return np.concatenate(pieces)[:count]

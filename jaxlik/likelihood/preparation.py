@@ -1,7 +1,8 @@
 """From what a user passes to `Model` and `fit`, to a checked `Problem`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -51,6 +52,25 @@ def call_start(start: Any, source: Source, table: Table | None = None, key: Any 
         return start(data)
 
 
+def is_random(start: Any, override: Any) -> bool:
+    """Whether the start that a fit uses is a function of a key."""
+    given = start if override is None else override
+    return callable(given) and takes_key(given)
+
+
+def draw_start(problem: Problem, start: Any, override: Any, key: Any) -> np.ndarray | None:
+    """The theta that a start gives for a key, with the fixed values; None if outside the domain."""
+    table, coordinates = problem.table, problem.coordinates
+    drawn = call_start(start if override is None else override, table.source, table, key)
+    theta = coordinates.layout.flatten(drawn, "start", default=problem.anchor)
+    try:
+        theta = coordinates.with_fixed(theta, {k: problem.anchor[k] for k in coordinates.fixed})
+        coordinates.check_inside(theta, "start")
+    except (InputError, np.linalg.LinAlgError):
+        return None
+    return theta
+
+
 def _check_terms(problem: Problem) -> None:
     (leaf, *others), n = problem.reading.output.leaves, problem.table.n_rows
     if others or leaf.path:
@@ -80,7 +100,7 @@ def prepare(
     *,
     override: Any = None,
     fixed: Any = None,
-    key: Any = None,
+    keys: Sequence[Any] = (None,),
     declared: Any = None,
     **table_options: Any,
 ) -> Problem:
@@ -93,24 +113,31 @@ def prepare(
         constraints: As `flatten_constraints` gives them.
         override: A start for this fit alone, which may give only some of the parameters.
         fixed: Values by flat name.
-        key: For a start function that takes one.
+        keys: For a start function that takes one. The first to give a start in the domain is used.
         declared: The model's `Declaration`, or None.
         **table_options: `weights`, `cluster` and `missing`.
     """
     source = Source(data)
-    layout, theta = Layout.of(call_start(start, source, key=key), "start")
+    layout, theta = Layout.of(call_start(start, source, key=keys[0]), "start")
     if layout.size > MOST_PARAMETERS:
         raise InputError(f"There are {layout.size:,} parameters; the limit is {MOST_PARAMETERS:,}.")
     also = () if declared is None else declared.columns(source, layout)
     reading, table = read(loglik, source, "loglik", layout, also, **table_options)
     if callable(start) and table.n_dropped:
-        theta = layout.flatten(call_start(start, source, table, key), "start")
+        theta = layout.flatten(call_start(start, source, table, keys[0]), "start")
     if override is not None:
-        theta = layout.flatten(call_start(override, source, table, key), "start", default=theta)
+        theta = layout.flatten(call_start(override, source, table, keys[0]), "start", default=theta)
     problem = Problem(reading, table, Coordinates.of(layout, constraints), theta, declared)
     if fixed is not None:
         problem = problem.fixing(layout.assignments(fixed, "fixed"))
-    problem.coordinates.check_inside(problem.anchor, "start" if fixed is None else "start or fixed")
+    role = "start" if fixed is None else "start or fixed"
+    try:
+        problem.coordinates.check_inside(problem.anchor, role)
+    except InputError:
+        others = (draw_start(problem, start, override, key) for key in keys[1:])
+        if (anchor := next((each for each in others if each is not None), None)) is None:
+            raise
+        problem = replace(problem, anchor=anchor)
     _check_terms(problem)
     if table.weights is not None:
         problem.require_terms("weights")
@@ -120,8 +147,11 @@ def prepare(
     return problem
 
 
-def impossible_start(problem: Problem, point: np.ndarray) -> InputError:
-    """The error for a start at which the likelihood or its derivatives are not finite."""
+def impossible_start(problem: Problem, point: np.ndarray, by_row: bool = True) -> InputError:
+    """The error for a start at which the likelihood or its derivatives are not finite.
+
+    `by_row` allows working out every row's score, to find the rows that have none.
+    """
     terms, table = problem.terms(point), problem.table
     bad = ~np.isfinite(terms)
     if bad.any():
@@ -131,10 +161,13 @@ def impossible_start(problem: Problem, point: np.ndarray) -> InputError:
             "as scales (constraints={'sigma': jl.positive}), and check the data."
         )
     else:
-        scores = ~np.isfinite(problem.row_scores(point))
+        if by_row:
+            scores = ~np.isfinite(problem.row_scores(point))
+        else:
+            scores = ~np.isfinite(problem.objective().slope(point[None], np.zeros(1, int))[1])
         bad = scores.any(axis=1)
-        moved = problem.coordinates.jacobian(point, problem.anchor)[:, scores.any(axis=0)]
-        names = listing(np.array(problem.names)[(moved != 0).any(axis=1)])
+        moved = problem.theta(point + scores.any(axis=0)) != problem.theta(point)
+        names = listing(np.array(problem.names)[moved])
         what = "The log-likelihood is finite at the start, but its " + (
             f"derivative in {names} is not" if bad.any() else "second derivatives are not"
         )
@@ -142,7 +175,7 @@ def impossible_start(problem: Problem, point: np.ndarray) -> InputError:
             "Start away from points such as sqrt(0) or 0 ** b. Where a branch is undefined for "
             "some rows, guard its argument too: jnp.log(jnp.where(x > 0, x, 1.0))."
         )
-    if len(terms) != table.n_rows or len(table.sizes) > 1 or not bad.any():
+    if len(bad) != table.n_rows or len(table.sizes) > 1 or not bad.any():
         return InputError(f"{what}. {advice}")
     rows = np.flatnonzero(bad)
     cells = (

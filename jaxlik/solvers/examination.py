@@ -1,6 +1,7 @@
 """Deciding what the point where a lane ended really is. A vanished score is not proof enough."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class Finding(Lanes):
         direction: Where a diverged lane is heading; zero in coordinates that are not.
         loose: Coordinates that the likelihood does not pin down.
         unbounded: Whether the likelihood of a diverged lane rises without limit.
+        drifted: Whether the lane was seen running off step by step.
     """
 
     point: np.ndarray
@@ -31,6 +33,31 @@ class Finding(Lanes):
     direction: np.ndarray
     loose: np.ndarray
     unbounded: np.ndarray
+    drifted: np.ndarray
+
+    @classmethod
+    def blank(
+        cls, point: np.ndarray, value: np.ndarray, information: np.ndarray, status: Any
+    ) -> "Finding":
+        """A finding that blames no coordinate."""
+        count = len(point)
+        return cls(
+            point.copy(),
+            value.copy(),
+            information.copy(),
+            np.full(count, status, np.int8),
+            np.zeros(count, int),
+            np.zeros(point.shape),
+            np.zeros(point.shape, bool),
+            *np.zeros((2, count), bool),
+        )
+
+    @classmethod
+    def at(cls, state: State, status: Any) -> "Finding":
+        """A blank finding where the lanes stand."""
+        finding = cls.blank(state.point, state.value, state.information, status)
+        finding.iterations += state.iterations
+        return finding
 
 
 def _model(state: State, objective: Climbable) -> Quadratic:
@@ -43,10 +70,23 @@ def _is_quadratic(state: State, model: Quadratic, objective: Climbable) -> np.nd
     On a plateau or a ridge the standard errors are so large that this step goes a long way.
     """
     root = np.sqrt(model.sizes)
-    reach = np.maximum(_PROBE, 30 * model.resolution)[:, None]
-    probe = objective(state.point + model.step(reach / root), state.lane)
-    response = model.along_vectors((state.score - probe.score) / model.scale) / root / reach
-    return (np.abs(response - 1) < 0.25).all(axis=1) & np.isfinite(probe.value)
+
+    def score_at(reach: np.ndarray) -> np.ndarray:
+        probe = objective(state.point + model.step(reach[:, None] / root), state.lane)
+        return np.where(np.isfinite(probe.value)[:, None], probe.score, np.nan)
+
+    def is_predicted(fall: np.ndarray, reach: np.ndarray) -> np.ndarray:
+        response = model.along_vectors(fall / model.scale) / root / reach[:, None]
+        return (np.abs(response - 1) < 0.25).all(axis=1)
+
+    reach = np.maximum(_PROBE, 30 * model.resolution)
+    passed = is_predicted(state.score - score_at(reach), reach)
+    if passed.all():
+        return passed
+    # A sharply curved valley is quadratic only closer in. No ridge or drift is so over a hundred
+    # times the distance that remains, and steps both ways cancel the bend.
+    reach = np.maximum(np.clip(100 * model.distance, 1e-2 * _PROBE, _PROBE), 30 * model.resolution)
+    return passed | is_predicted(score_at(-reach) - score_at(reach), 2 * reach)
 
 
 def _flat_coordinates(model: Quadratic, threshold: np.ndarray | float) -> np.ndarray:
@@ -99,16 +139,7 @@ def _examine_unsettled(finding: Finding, state: State, model: Quadratic, start: 
 @np.errstate(all="ignore")
 def examine(objective: Climbable, state: State, drift: Drift, start: np.ndarray) -> Finding:
     """Give each lane its verdict. `objective` must have the observed information."""
-    finding = Finding(
-        state.point.copy(),
-        state.value.copy(),
-        state.information.copy(),
-        state.status.copy(),
-        state.iterations,
-        np.zeros(start.shape),
-        np.zeros(start.shape, bool),
-        np.zeros(len(start), bool),
-    )
+    finding = Finding.at(state, state.status)
     rows = np.flatnonzero(state.status != FAILED)
     if not start.shape[1] or not len(rows):
         finding.status[rows] = CONVERGED
@@ -139,7 +170,7 @@ def examine(objective: Climbable, state: State, drift: Drift, start: np.ndarray)
         finding.point[where], finding.value[where] = seen.point, there.value
         finding.information[where], finding.status[where] = there.information, DIVERGED
         finding.direction[where] = np.where(seen.running, seen.direction, 0.0)
-        finding.loose[where] = seen.loose | flat
+        finding.loose[where], finding.drifted[where] = seen.loose | flat, True
     if (plateau := level & ~sound & ~drifting).any():
         part = finding.take(rows[plateau])
         _examine_plateau(part, state.take(plateau), objective)

@@ -7,7 +7,7 @@ Methods differ only in the `information` that their objective gives.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from jaxlik.solvers.status import CONVERGED, DIVERGED, FAILED, MAX_ITER, STALLED
 TOLERANCE = 1e-8  # the distance to the optimum, in standard errors, at which a lane ends
 ACCEPTABLE = 3e-5  # and the distance that will do where rounding or a drift allows no better
 MAX_ITERATIONS = 1000
+IDLE_GAIN = 1e-3
 _HUGE = 1e100
 _STALE_DRIFT = 40
 
@@ -44,6 +45,8 @@ class State(Lanes):
         bold: Whether the next trial is the textbook step, whatever the radius.
         faithful: Whether the last step gained about what the model predicted.
         last_distance: The estimated distance to the optimum before the last trial.
+        idle: How many steps in a row have gained next to nothing.
+        budget: The most steps that the lane may take.
     """
 
     lane: np.ndarray
@@ -60,6 +63,8 @@ class State(Lanes):
     moved: np.ndarray
     faithful: np.ndarray
     last_distance: np.ndarray
+    idle: np.ndarray
+    budget: np.ndarray
 
     @property
     def local(self) -> Local:
@@ -77,7 +82,7 @@ def acceptable_distance(model: Quadratic) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def _begin(objective: Climbable, start: np.ndarray, lanes: np.ndarray) -> State:
+def _begin(objective: Climbable, start: np.ndarray, lanes: np.ndarray, budget: Any) -> State:
     local, count = objective(start, lanes), len(start)
     scale = natural_scale(local, objective.rows)
     return State(
@@ -93,6 +98,8 @@ def _begin(objective: Climbable, start: np.ndarray, lanes: np.ndarray) -> State:
         moved=np.ones(count, bool),
         faithful=np.zeros(count, bool),
         last_distance=np.full(count, np.inf),
+        idle=np.zeros(count, int),
+        budget=np.full(count, budget),
     )
 
 
@@ -140,6 +147,7 @@ def _advance(state: State, model: Quadratic, objective: Climbable) -> np.ndarray
 
     state.moved, state.last_distance = accepted, model.distance
     state.iterations += accepted
+    state.idle = np.where(accepted & (gain > IDLE_GAIN), 0, state.idle + accepted)
     if accepted.all() and is_textbook.all():
         state.point, (state.value, state.score, state.information) = point, trial
         return ~accepted
@@ -163,8 +171,10 @@ def climb(
     *,
     lanes: np.ndarray | None = None,
     tol: float = TOLERANCE,
-    max_iter: int = MAX_ITERATIONS,
+    max_iter: int | np.ndarray = MAX_ITERATIONS,
     record: Recorder | None = None,
+    patience: float = np.inf,
+    cautious: bool = False,
 ) -> tuple[State, Drift]:
     """Climb from each row of `start` until the score vanishes or nothing more can be done.
 
@@ -173,12 +183,15 @@ def climb(
         start: A point for each lane.
         lanes: Which of the objective's lanes each row is. By default they are in order.
         tol: The distance to the optimum, in standard errors, that is close enough.
-        max_iter: The most steps that a lane may take.
+        max_iter: The most steps that a lane may take: one number, or one for each.
         record: Called with the rows of `start` that have just moved, their points and values.
+        patience: How many steps in a row may gain next to nothing.
+        cautious: Take no textbook step, and let no coordinate's scale fall. This is slower, but
+            keeps a parameter from running onto a plateau where it no longer matters.
     """
     count, size = start.shape
     rows = np.arange(count)
-    state = final = _begin(objective, start, rows if lanes is None else lanes)
+    state = final = _begin(objective, start, rows if lanes is None else lanes, max_iter)
     drift = final_drift = Drift.none(count, size)
     if (state.status == FAILED).any():
         rows = np.flatnonzero(state.status != FAILED)
@@ -189,7 +202,10 @@ def climb(
             if record is not None:
                 record(rows[state.moved], state.point[state.moved], state.value[state.moved])
             scale = natural_scale(state.local, objective.rows)
-            state.metric = np.maximum(scale, np.where(state.moved, 0.5, 1)[:, None] * state.metric)
+            if cautious:
+                state.bold = np.zeros_like(state.bold)
+            fades = state.moved & (not cautious)
+            state.metric = np.maximum(scale, np.where(fades, 0.5, 1)[:, None] * state.metric)
             model = Quadratic(state.point, state.local, scale)
             drift.watch(
                 model, state.point, state.value, state.moved, state.faithful, state.last_distance
@@ -198,7 +214,8 @@ def climb(
             settled = _has_settled(state, model, tol)
             escaped = (np.abs(state.point).max(axis=1) > _HUGE) | (state.value > _HUGE)
             stuck = exhausted | ((drift.age > _STALE_DRIFT) & drift.is_live(state.value))
-            ended = settled | escaped | stuck | (state.iterations >= max_iter)
+            stuck |= state.idle >= patience
+            ended = settled | escaped | stuck | (state.iterations >= state.budget)
             if ended.any():
                 unsettled = np.where(escaped, DIVERGED, np.where(stuck, STALLED, MAX_ITER))
                 state.status = np.where(settled, CONVERGED, unsettled)

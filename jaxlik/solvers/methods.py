@@ -1,6 +1,7 @@
-"""The ways to fit one problem."""
+"""The methods of fitting. Each climbs in its own way, and Newton's method finishes and judges."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,29 +10,58 @@ from jaxlik.errors import InputError
 from jaxlik.inputs.checks import choice, whole_number
 from jaxlik.likelihood.preparation import impossible_start
 from jaxlik.likelihood.problem import Problem
+from jaxlik.solvers.curvature import Bfgs, Bhhh, Fisher, run_curvature
+from jaxlik.solvers.em import run_em
+from jaxlik.solvers.first_order import run_lbfgs, run_optax
 from jaxlik.solvers.loop import MAX_ITERATIONS, TOLERANCE
-from jaxlik.solvers.solve import solve
-from jaxlik.solvers.status import FAILED
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.matrix_free import LANE, MOST_DENSE, finish
+from jaxlik.solvers.retries import Attempt, conclude_trail, retry
+from jaxlik.solvers.starts import winners
+from jaxlik.solvers.status import CONVERGED, FAILED, MAX_ITER
+from jaxlik.solvers.trail import Trail
+from jaxlik.solvers.verdict import Solution, conclude
 
-METHODS = ("newton",)
+METHODS = ("newton", "fisher", "bfgs", "lbfgs", "bhhh", "em", "squarem")
+_CURVATURES = {"fisher": Fisher, "bfgs": Bfgs, "bhhh": Bhhh}
+_MAX_CHEAP_ITERATIONS = 10_000
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How a fit searches."""
+    """How a fit searches.
+
+    Attributes:
+        max_iter: Given as None, it becomes the method's default.
+        is_limited: Whether the user chose `max_iter`.
+    """
 
     method: Any = "newton"
     tol: float = TOLERANCE
-    max_iter: int = MAX_ITERATIONS
+    max_iter: Any = None
+    is_limited: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        choice("method", self.method, METHODS)
-        object.__setattr__(self, "max_iter", whole_number("max_iter", self.max_iter, least=0))
+        if isinstance(self.method, str):
+            choice("method", self.method, METHODS)
+        elif not all(callable(getattr(self.method, name, None)) for name in ("init", "update")):
+            raise InputError(
+                f"method must be one of {', '.join(METHODS)}, or an optax optimiser such as "
+                f"optax.adam(0.05), not {self.method!r:.60}."
+            )
+        is_cheap = self.name not in ("newton", *_CURVATURES)
+        default = _MAX_CHEAP_ITERATIONS if is_cheap else MAX_ITERATIONS
+        object.__setattr__(self, "is_limited", self.max_iter is not None)
+        max_iter = self.max_iter if self.is_limited else default
+        object.__setattr__(self, "max_iter", whole_number("max_iter", max_iter, least=0))
         if not isinstance(self.tol, int | float) or not 0 < self.tol < 1:
             raise InputError(
                 f"tol is a distance in standard errors, between 0 and 1, not {self.tol!r}."
             )
+
+    @property
+    def name(self) -> str:
+        """The method's name, or "optax"."""
+        return self.method if isinstance(self.method, str) else "optax"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,29 +81,68 @@ class Search:
     values: np.ndarray
 
 
+class _Deferred(Solution):
+    """A solution whose information is worked out when it is first asked for."""
+
+    def __init__(self, solution: Solution, problem: Problem) -> None:
+        vars(self).update(vars(solution), _problem=problem)
+        del self.information
+
+    @cached_property
+    def information(self) -> np.ndarray:  # type: ignore[override]
+        return vars(self)["_problem"].objective()(self.point, LANE).information
+
+    def take(self, lanes: Any) -> Any:
+        return Solution(*(getattr(self, each.name)[lanes] for each in fields(Solution)))
+
+
+def _approach(problem: Problem, settings: Settings, trail: Trail) -> None:
+    """Extend the trail by the chosen method, until that has settled."""
+    name, max_iter = settings.name, settings.max_iter
+    if name in _CURVATURES:
+        run_curvature(_CURVATURES[name], problem, trail, max_iter)
+    elif name in ("em", "squarem"):
+        run_em(problem, trail, max_iter, accelerate=name == "squarem")
+    for lane in range(len(trail.starts)):
+        if name == "lbfgs":
+            run_lbfgs(problem.objective(), trail, lane, max_iter)
+        elif name == "optax":
+            run_optax(settings.method, problem, trail, lane, max_iter)
+
+
+def _finish_without_hessian(problem: Problem, settings: Settings, trail: Trail) -> Solution:
+    objective, count = problem.objective(), len(trail.starts)
+    finding = finish(objective, trail, 0, settings.max_iter).take(np.zeros(count, int))
+    for lane in range(1, count):
+        finding.put([lane], finish(objective, trail, lane, settings.max_iter))
+    return conclude(finding, problem.coordinates, problem.anchor, trail.starts)
+
+
 def maximise(problem: Problem, settings: Settings, starts: np.ndarray | None = None) -> Search:
-    """Fit a problem from the given thetas, one a row, or else from its anchor."""
-    points = problem.coordinates.unconstrain(problem.anchor[None] if starts is None else starts)
-    path: list[np.ndarray] = []
-    values: list[float] = []
-
-    def record(_: np.ndarray, point: np.ndarray, value: np.ndarray) -> None:
-        path.extend(point)
-        values.extend(value)
-
-    solution = solve(
-        problem.objective(),
-        problem.coordinates,
-        problem.anchor,
-        points,
-        tol=settings.tol,
-        max_iter=settings.max_iter,
-        record=record,
-    )
-    if solution.status[0] == FAILED:
-        raise impossible_start(problem, points[0])
-    # A drift is reported at its last sound point, so what came after is dropped.
-    end = next((k for k, point in enumerate(path) if (point == solution.point[0]).all()), 0)
-    solution.iterations[0] = end
-    path, values = [*path[:end], solution.point[0]], [*values[:end], solution.value[0]]
-    return Search(settings, solution, points, np.array(path), np.array(values))
+    """Fit a problem from the given points, one a row, or else from its anchor."""
+    if starts is None:
+        starts = problem.coordinates.unconstrain(problem.anchor[None])
+    trail, size = Trail(starts), problem.coordinates.size
+    if size:
+        _approach(problem, settings, trail)
+    is_dense = size <= MOST_DENSE or settings.name not in ("lbfgs", "optax")
+    if is_dense:
+        solution = conclude_trail(problem, trail, settings.tol, settings.max_iter)
+    else:
+        solution = _finish_without_hessian(problem, settings, trail)
+    if len(starts) > 1:
+        (best,) = winners(solution, len(starts))
+        solution, trail = solution.take([best]), trail.branch(best, trail.steps[best])
+    status = solution.status[0]
+    if status == FAILED:
+        raise impossible_start(problem, starts[0], is_dense)
+    # Another method that has used up its iterations is not rescued by Newton's.
+    has_run_out = status == MAX_ITER and (settings.is_limited or settings.name != "newton")
+    if status != CONVERGED and is_dense and not has_run_out:
+        first = Attempt(solution, trail)
+        solution, trail = retry(problem, first, settings.name, settings.tol, settings.max_iter)
+    trail.end_at(0, solution.point[0], solution.value[0])
+    solution.iterations[0] = len(trail.values[0]) - 1
+    if not is_dense:
+        solution = _Deferred(solution, problem)
+    return Search(settings, solution, starts, np.array(trail.points[0]), np.array(trail.values[0]))

@@ -1,16 +1,22 @@
 """Several starts: making them, and choosing among their results."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from jaxlik.inputs.coordinates import Coordinates
 from jaxlik.inputs.domains import real
+from jaxlik.likelihood.preparation import draw_start
+from jaxlik.likelihood.problem import Problem
+from jaxlik.solvers.matrix_free import scale_at
 from jaxlik.solvers.status import BOUNDARY, DIVERGED, FAILED
 from jaxlik.solvers.verdict import Solution
 
 _WIDEST_LOG_SPREAD = 1.0
 
 
-def scattered(
+def _scattered(
     point: np.ndarray,
     spread: np.ndarray,
     coordinates: Coordinates,
@@ -28,6 +34,23 @@ def scattered(
         if block.domain != real:  # logarithms and logits, where a few units is a long way
             spreads[:, block.slots] = np.minimum(spreads[:, block.slots], _WIDEST_LOG_SPREAD)
     return point + spreads * draws[:, 1:]
+
+
+@np.errstate(all="ignore")
+def starts_around(problem: Problem, n_starts: int, seed_words: np.ndarray) -> np.ndarray:
+    """The problem's own start, and then random points around it."""
+    coordinates = problem.coordinates
+    point = coordinates.unconstrain(problem.anchor)
+    spread = np.sqrt(problem.nobs) / scale_at(problem.objective(), point, otherwise=0.0)
+    rng = np.random.default_rng(seed_words)
+    return np.vstack([point, _scattered(point, spread, coordinates, n_starts - 1, rng)])
+
+
+def starts_drawn(problem: Problem, start: Any, override: Any, keys: Sequence[Any]) -> np.ndarray:
+    """The problem's own start, and the points that a start function gives for these other keys."""
+    thetas = (draw_start(problem, start, override, key) for key in keys)
+    inside = [problem.anchor, *(theta for theta in thetas if theta is not None)]
+    return problem.coordinates.unconstrain(np.array(inside))
 
 
 def winners(solution: Solution, n_starts: int) -> np.ndarray:

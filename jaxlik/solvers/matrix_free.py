@@ -1,0 +1,211 @@
+"""Finishing and judging a fit with very many parameters, by Hessian-vector products alone."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlik.likelihood.function import Local
+from jaxlik.likelihood.objective import Objective
+from jaxlik.solvers.examination import Finding, examine
+from jaxlik.solvers.loop import ACCEPTABLE, TOLERANCE, climb
+from jaxlik.solvers.quadratic import EPSILON, natural_scale
+from jaxlik.solvers.status import CONVERGED, FAILED, MAX_ITER, STALLED, UNIDENTIFIED
+from jaxlik.solvers.trail import Trail
+
+MOST_DENSE = 400  # parameters; above this, first-order methods form no Hessian
+LANE = np.zeros(1, int)
+_NEWTON_STEPS = 100
+_FEWEST_SUSPECTS, _MOST_SUSPECTS = 32, 1024
+_FLAT = 1e-11
+
+
+def slope_at(objective: Objective, point: np.ndarray) -> tuple[float, np.ndarray]:
+    """The value and score at one point."""
+    value, score = objective.slope(point[None], LANE)
+    return float(value[0]), score[0]
+
+
+def _times(objective: Objective, point: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    return objective.products(point[None], LANE, direction[None, None]).information[0, 0]
+
+
+def probed_scale(objective: Objective, point: np.ndarray) -> np.ndarray:
+    """A stand-in for `natural_scale`: the scaling that gives each row of the Hessian length 1.
+
+    Each round estimates the rows' lengths from random products, and removes part of the error.
+    """
+    rng, scale = np.random.default_rng(0), np.ones(len(point))
+    for _ in range(16):
+        probes = rng.standard_normal((4, len(point))) / scale
+        products = np.array([_times(objective, point, probe) for probe in probes]) / scale
+        lengths = np.sqrt(np.mean(products**2, axis=0))
+        scale *= np.sqrt(np.where(np.isfinite(lengths) & (lengths > 0), lengths, 1.0))
+    value, score = slope_at(objective, point)
+    return np.maximum(scale, np.abs(score) / np.sqrt(objective.rows + abs(value)))
+
+
+def scale_at(objective: Objective, point: np.ndarray, otherwise: float = 1.0) -> np.ndarray:
+    """Roughly one over each coordinate's standard error, or `otherwise` where it has none."""
+    if len(point) > MOST_DENSE:
+        scale = probed_scale(objective, point)
+    else:
+        scale = natural_scale(objective(point[None], LANE), objective.rows)[0]
+    return np.where(np.isfinite(scale) & (scale > 1e-150), scale, otherwise)
+
+
+def line_search(
+    objective: Objective, point: np.ndarray, value: float, score: np.ndarray, step: np.ndarray
+) -> tuple[np.ndarray, float, np.ndarray] | None:
+    """A point along `step` that meets the weak Wolfe conditions, which hold across kinks too.
+
+    Returns:
+        The point with its value and score, or None if no point along the step is higher.
+    """
+    slope, rounding = score @ step, 100 * EPSILON * abs(value)
+    low, high, length, found = 0.0, np.inf, 1.0, None
+    for _ in range(60 if slope > 0 else 0):
+        trial = point + length * step
+        new_value, new_score = slope_at(objective, trial)
+        new_slope = new_score @ step
+        unseen = new_value >= value - rounding and abs(new_slope) < 0.9 * slope
+        if np.isfinite(new_value + new_slope) and (
+            new_value > value + 1e-4 * length * slope or unseen
+        ):
+            low, found = length, (trial, new_value, new_score)
+            if new_slope < 0.9 * slope:
+                break
+        else:
+            high = length
+        length = 3 * low if high == np.inf else (low + high) / 2 if low else high / 4
+    return found
+
+
+class _Solve(NamedTuple):
+    """The outcome of conjugate gradients. `curvature` is the least met, along `weakest`."""
+
+    solution: np.ndarray
+    is_solved: bool
+    weakest: np.ndarray
+    curvature: float
+
+
+def _conjugate_gradients(
+    objective: Objective, point: np.ndarray, scale: np.ndarray, target: np.ndarray, accuracy: float
+) -> _Solve:
+    """Solve with the scaled information, stopping at a direction that does not curve down.
+
+    SciPy's solver would not report that direction, which is what the verdict needs.
+    """
+    solution, residual, direction = np.zeros(len(target)), target, target
+    for _ in range(5 * len(target)):
+        if residual @ residual <= accuracy**2 * (target @ target):
+            return _Solve(solution, True, solution, 1.0)
+        product = _times(objective, point, direction / scale) / scale
+        curvature = direction @ product / (direction @ direction)
+        if not curvature > _FLAT:
+            return _Solve(solution, False, direction, curvature)
+        length = residual @ residual / (direction @ product)
+        solution, before = solution + length * direction, residual
+        residual = residual - length * product
+        direction = residual + residual @ residual / (before @ before) * direction
+    return _Solve(solution, False, solution, 1.0)
+
+
+class _Slice:
+    """The objective as a function of some coordinates, with the others held."""
+
+    def __init__(self, objective: Objective, point: np.ndarray, chosen: np.ndarray) -> None:
+        self.objective, self.rows, self.point, self.chosen = (
+            objective,
+            objective.rows,
+            point,
+            chosen,
+        )
+        self.axes = np.zeros((1, len(chosen), len(point)))
+        self.axes[0, np.arange(len(chosen)), chosen] = 1.0
+
+    def __call__(self, points: np.ndarray, lanes: np.ndarray) -> Local:
+        whole = self.point[None].copy()
+        whole[:, self.chosen] = points
+        value, score, products = self.objective.products(whole, LANE, self.axes)
+        return Local(value, score[:, self.chosen], products[:, :, self.chosen])
+
+
+def _blank(point: np.ndarray, value: float, status: np.int8) -> Finding:
+    return Finding.blank(point[None], np.array([value]), np.empty((1, 0, 0)), status)
+
+
+def _examine_suspects(
+    objective: Objective, point: np.ndarray, start: np.ndarray, suspicion: np.ndarray
+) -> Finding:
+    """Give the few coordinates that keep a point from being a maximum to the dense solver."""
+    count = np.clip(np.sum(suspicion > 0.1), _FEWEST_SUSPECTS, _MOST_SUSPECTS)
+    chosen = np.argsort(-suspicion)[: min(1 << int(count - 1).bit_length(), len(point))]
+    part = _Slice(objective, point, chosen)
+    found = examine(part, *climb(part, point[None, chosen], max_iter=100), start[None, chosen])
+    finding = _blank(point, found.value[0], found.status[0])
+    finding.point[:, chosen], finding.direction[:, chosen] = found.point, found.direction
+    finding.loose[:, chosen], finding.unbounded = found.loose, found.unbounded
+    return finding
+
+
+def _polish(objective: Objective, trail: Trail, lane: int, max_iter: int) -> tuple[float, _Solve]:
+    """Take Newton steps. Gives the distance left, in standard errors, and the last scaled step."""
+    point, last = trail.ends[lane], np.inf
+    value, score = slope_at(objective, point)
+    for steps_left in range(min(max_iter, _NEWTON_STEPS), -1, -1):
+        scale = probed_scale(objective, point)
+        newton = _conjugate_gradients(objective, point, scale, score / scale, 1e-5)
+        step = newton.solution if newton.solution.any() else score / scale
+        distance = np.sqrt(abs(step @ (score / scale)))
+        if not steps_left or distance <= TOLERANCE or 0.5 * last < distance <= ACCEPTABLE:
+            break
+        if (found := line_search(objective, point, value, score, step / scale)) is None:
+            break
+        (point, value, score), last = found, distance
+        trail.add(lane, point, value)
+    return distance, newton
+
+
+@np.errstate(all="ignore")
+def finish(objective: Objective, trail: Trail, lane: int, max_iter: int) -> Finding:
+    """Polish one lane and judge it. The finding has no information matrix.
+
+    Conjugate gradients can solve for a random vector only if every direction curves down. A small
+    step along that solution must then change the score as predicted, which no drift does.
+    """
+    if not trail.points[lane]:
+        return _blank(trail.starts[lane], np.nan, FAILED)
+    rng = np.random.default_rng(0)
+    while True:
+        distance, newton = _polish(objective, trail, lane, max_iter - trail.steps[lane])
+        point = trail.ends[lane]
+        (value, score), scale = slope_at(objective, point), probed_scale(objective, point)
+        if not distance <= ACCEPTABLE:
+            finding = _blank(point, value, MAX_ITER if trail.steps[lane] >= max_iter else STALLED)
+            finding.loose[0] = np.abs(score / scale) >= 0.1 * np.abs(score / scale).max()
+            return finding
+        target = rng.choice([-1.0, 1.0], len(point)) * rng.uniform(1, 2, len(point))
+        check = _conjugate_gradients(objective, point, scale, target, 1e-8)
+        if check.curvature > -1e-7 or trail.steps[lane] >= max_iter:
+            break
+        escape = check.weakest / np.linalg.norm(check.weakest) / scale  # from a saddle
+        trials = [point + length * escape for length in (1, -1, 0.1, -0.1, 0.01, -0.01)]
+        values = np.nan_to_num([slope_at(objective, trial)[0] for trial in trials], nan=-np.inf)
+        if not values.max() > value:
+            break
+        trail.add(lane, trials[values.argmax()], values.max())
+
+    reach = 1e-4 * np.sqrt(len(point) / abs(check.solution @ target))
+    probe = reach * check.solution / scale
+    fall = score - slope_at(objective, point + probe)[1] - _times(objective, point, probe)
+    surprise = np.nan_to_num(np.abs(fall / scale / reach), nan=1.0)
+    if check.is_solved and surprise.max() < 0.1 and distance < 1e-6:
+        return _blank(point, value, CONVERGED)
+    weak, moving = (np.abs(v) / np.abs(v).max() for v in (check.weakest, newton.solution))
+    suspicion = np.fmax(np.fmax(surprise, 10 * moving), 0 if check.is_solved else 10 * weak)
+    finding = _examine_suspects(objective, point, trail.starts[lane], np.nan_to_num(suspicion))
+    if finding.status[0] == CONVERGED and not (check.is_solved and surprise.max() < 0.1):
+        finding.status[0] = UNIDENTIFIED if abs(check.curvature) <= _FLAT else STALLED
+        finding.loose[0] = weak > 1e-4
+    return finding

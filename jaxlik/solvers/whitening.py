@@ -1,0 +1,111 @@
+"""A second look at problems so ill-conditioned that their Hessian has lost its digits.
+
+A Hessian squares the condition number of a design, as the normal equations do. Differentiating
+along the directions that whiten it does not, and has the accuracy of a QR decomposition.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlik.likelihood.function import Local
+from jaxlik.solvers.examination import Finding, examine
+from jaxlik.solvers.loop import Recorder, State, climb
+from jaxlik.solvers.quadratic import EPSILON, Quadratic, apply, dot, natural_scale
+from jaxlik.solvers.status import BOUNDARY, CONVERGED, FAILED
+
+ILL_CONDITIONED = 1e-9  # an eigenvalue of the scaled information that has under seven digits
+_SINGULAR = 1e-24  # and one that only rounding in the data keeps from zero
+_ROUNDS = 3
+_STEPS_PER_ROUND = 100
+
+
+def _transposed(matrices: np.ndarray) -> np.ndarray:
+    return np.swapaxes(matrices, -1, -2)
+
+
+def _in_basis(objective: Any, points: np.ndarray, lanes: np.ndarray, axes: np.ndarray) -> Local:
+    value, score, products = objective.products(points, lanes, axes)
+    information = products @ _transposed(axes)
+    # Of two mirrored entries, the one whose product was taken along the longer axis is sharper.
+    upper = np.triu(information)
+    return Local(value, apply(axes, score), upper + _transposed(np.triu(information, 1)))
+
+
+def _whitening(information: np.ndarray) -> np.ndarray:
+    """Directions, one a row and the longest first, in which the information is about 1."""
+    scale = np.sqrt(np.abs(information.diagonal(0, 1, 2)))
+    scale = np.where(scale > 1e-150, scale, 1.0)
+    scaled = np.nan_to_num(information / scale[:, :, None] / scale[:, None, :], posinf=0, neginf=0)
+    values, vectors = np.linalg.eigh(scaled)
+    sizes = np.maximum(np.abs(values), EPSILON)
+    return _transposed(vectors / np.sqrt(sizes)[:, None, :] / scale[:, :, None])
+
+
+@np.errstate(all="ignore")
+def whitening_axes(
+    objective: Any, points: np.ndarray, lanes: np.ndarray, information: np.ndarray
+) -> np.ndarray:
+    """Rows of directions A in which the information is 1, so that its inverse is A'A."""
+    axes = _whitening(information)
+    return _whitening(_in_basis(objective, points, lanes, axes).information) @ axes
+
+
+class _Whitened:
+    """An objective in coordinates along `axes`, in which `centre` stands for `origin`."""
+
+    def __init__(self, objective: Any, state: State, axes: np.ndarray) -> None:
+        self.objective, self.rows, self.axes = objective, objective.rows, axes
+        self.origin, self.lanes = state.point, state.lane
+        # The loop judges rounding by the size of a point, so keep that size in standard errors.
+        size = dot(np.abs(state.point), natural_scale(state.local, self.rows)) / axes.shape[1]
+        self.centre = np.repeat(size[:, None], axes.shape[1], axis=1)
+
+    def original(self, points: np.ndarray, rows: Any) -> np.ndarray:
+        return self.origin[rows] + apply(_transposed(self.axes[rows]), points - self.centre[rows])
+
+    def __call__(self, points: np.ndarray, rows: np.ndarray) -> Local:
+        original = self.original(points, rows)
+        return _in_basis(self.objective, original, self.lanes[rows], self.axes[rows])
+
+
+def _blurred(state: State, rows: int) -> np.ndarray:
+    """The lanes whose information is all but singular, though every parameter matters."""
+    model = Quadratic(state.point, state.local, natural_scale(state.local, rows))
+    matters = (state.information.diagonal(0, 1, 2) != 0).all(axis=1)
+    return (model.sizes.min(axis=1) < ILL_CONDITIONED) & matters
+
+
+@np.errstate(all="ignore")
+def sharpen(
+    objective: Any, state: State, finding: Finding, tol: float, record: Recorder | None
+) -> None:
+    """Climb on in whitened coordinates where blur may hide a maximum, and revise `finding`."""
+    if (finding.status == CONVERGED).all():
+        return
+    is_open = (finding.status > BOUNDARY) & (finding.status != FAILED) & ~finding.drifted
+    rows = np.flatnonzero(is_open & (state.iterations < state.budget))
+    if not len(rows) or not hasattr(getattr(objective, "local", None), "value_and_score"):
+        return
+    rows = rows[_blurred(state.take(rows), objective.rows)]
+    state = state.take(rows)
+    for _ in range(_ROUNDS):
+        if not len(rows):
+            return
+        axes = whitening_axes(objective, state.point, state.lane, state.information)
+        stretched = axes * np.sqrt(np.abs(state.information.diagonal(0, 1, 2)))[:, None, :]
+        regular = dot(stretched, stretched).max(axis=1) < 1 / _SINGULAR
+        if not regular.any():
+            return
+        rows, state = rows[regular], state.take(regular)
+        whitened = _Whitened(objective, state, axes[regular])
+        budget = np.minimum(state.budget - state.iterations, _STEPS_PER_ROUND)
+        ended, drift = climb(whitened, whitened.centre, tol=tol, max_iter=budget)
+        found = examine(whitened, ended, drift, whitened.centre).status == CONVERGED
+        gained = ended.value > state.value + 1e-3
+        state.point, state.iterations = whitened.original(ended.point, ...), state.iterations + 1
+        state.value, state.score, state.information = objective(state.point, state.lane)
+        if record is not None:
+            record(rows[found | gained], state.point[found | gained], state.value[found | gained])
+        finding.put(rows[found], Finding.at(state.take(found), CONVERGED))
+        rows, state = rows[gained & ~found], state.take(gained & ~found)
