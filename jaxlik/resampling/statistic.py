@@ -1,0 +1,99 @@
+"""A user's statistic: traced, checked on the data, and applied to drawn data sets."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlik.engine import Stage, lanes_for
+from jaxlik.errors import InputError
+from jaxlik.inputs.checks import listing
+from jaxlik.inputs.table import Table
+from jaxlik.tracing.audit import check_broadcast, check_indexing
+from jaxlik.tracing.compiler import is_small, quick_jit
+from jaxlik.tracing.graph import Graph
+from jaxlik.tracing.reading import Reading
+
+
+def working_bytes(graph: Graph) -> int:
+    """Roughly the memory that one evaluation needs: its arguments and its largest values."""
+    made = sorted(math.prod(graph.shape(v)) for node in graph.nodes for v in node.outputs)
+    return 8 * (1 + sum(made[-2:]) + sum(math.prod(graph.shape(v)) for v in graph.inputs))
+
+
+@lru_cache(maxsize=256)
+def _compiled(graph: Graph) -> Callable[..., Any]:
+    compile_ = quick_jit if is_small(working_bytes(graph) // 8) else jax.jit
+    return compile_(lambda *arguments: graph(*arguments)[0])
+
+
+def evaluate(graph: Graph, *arguments: Any) -> np.ndarray:
+    """The flat result for one data set."""
+    return np.array(_compiled(graph)(*arguments))
+
+
+def observe(reading: Reading, table: Table, *leading: Any) -> np.ndarray:
+    """The statistic on the data themselves, after refusing the mistakes that JAX would accept."""
+    role = reading.call.role
+    if not any(column.ndim for column in table.columns):
+        raise InputError(
+            f"{role} reads no column of its argument, so every replicate would be the same. "
+            "Compute it from the data that it is given, not from variables outside it."
+        )
+    check_broadcast(reading, table.n_rows)
+    check_indexing(reading, table, *leading)
+    values = evaluate(reading.graph, *leading, *table.columns)
+    if np.isnan(values).any():
+        names = listing(np.array(reading.output.names)[np.isnan(values)])
+        raise InputError(
+            f"{role} is NaN on the data themselves, in {names}. Look for 0 / 0, or for the root "
+            "or logarithm of a negative number."
+        )
+    return values
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A graph applied to the arguments that `draw(arrays, seed_words, index)` gives."""
+
+    graph: Graph
+    draw: Callable[[Any, Array, Array], Sequence[Any]]
+
+    def __call__(self, arrays: Any, seed_words: Array, index: Array) -> Array:
+        return self.graph(*self.draw(arrays, seed_words, index))[0]
+
+
+@partial(jax.jit, static_argnums=0)
+def over_indices(replicate: Any, arrays: Any, seed_words: Array, indices: Array) -> Any:
+    """A hashable JAX function `replicate(arrays, seed_words, index)`, for a batch of indices."""
+    return jax.vmap(replicate, (None, None, 0))(arrays, seed_words, indices)
+
+
+@dataclass(frozen=True, eq=False)
+class StatisticJob:
+    """The engine's job for a JAX function of one replicate. Its one output is "values".
+
+    Attributes:
+        replicate: A hashable function of `arrays`, the seed's words and an index, such as `Applied`.
+        lane_bytes: The working memory of one replicate.
+        identity: Gives the fingerprint. Only a checkpoint asks for it.
+    """
+
+    replicate: Callable[[Any, Array, Array], Array]
+    arrays: Any
+    lane_bytes: int
+    identity: Callable[[], Mapping[str, str]]
+
+    def _run(self, arrays: Any, seed_words: Array, indices: np.ndarray) -> dict[str, Array]:
+        return {"values": over_indices(self.replicate, arrays, seed_words, indices)}
+
+    def stages(self) -> list[Stage]:
+        return [Stage(self._run, lanes_for(self.lane_bytes // 2, most=4096), self.lane_bytes)]
+
+    def fingerprint(self) -> Mapping[str, str]:
+        return self.identity()
