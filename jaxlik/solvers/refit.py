@@ -18,7 +18,7 @@ from jaxlik.inputs.layout import Path
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.objective import PerLane
 from jaxlik.likelihood.problem import Problem
-from jaxlik.solvers.quick.batch import Outcome, Prepared, Quick
+from jaxlik.solvers.quick.batch import Outcome, Prepared, Quick, Wanted
 from jaxlik.solvers.quick.planning import plan
 from jaxlik.solvers.solve import solve
 from jaxlik.solvers.starts import best_of
@@ -108,7 +108,7 @@ def _as_solution(problem: Problem, outcome: Outcome) -> Solution:
         value=value,
         supremum=value,
         information=np.empty((lanes, 0, 0))
-        if outcome.value is None
+        if outcome.information is None
         else np.asarray(outcome.information),
         status=np.full(lanes, CONVERGED),
         iterations=np.zeros(lanes, int),
@@ -123,7 +123,8 @@ class Refits:
         targets: The models.
         summarise: Gives a batch's outputs from a `Solution` and the `Inputs` for each target. It
             must bear lanes that hold nonsense, since it also sees those that are then deferred.
-        exact: Whether `summarise` reads the log-likelihood or the information.
+        wanted: The most that `summarise` reads of a solution.
+        exact: Short for `wanted="information"`.
         with_data: Whether it reads the inputs. If not, they may be empty.
     """
 
@@ -133,11 +134,13 @@ class Refits:
         targets: Sequence[Target],
         summarise: Summarise,
         *,
+        wanted: Wanted = "estimates",
         exact: bool = False,
         with_data: bool = False,
     ) -> None:
         self.draws, self.targets, self.summarise = draws, tuple(targets), summarise
-        self.exact, self.with_data = exact, with_data
+        self.wanted: Wanted = "information" if exact else wanted
+        self.with_data = with_data
 
     def _varying(self, target: Target) -> dict[int, int]:
         """For each column of the target that varies, its place among the drawn ones."""
@@ -247,7 +250,7 @@ class Refits:
                 return []
             point, information = centre.point[0], centre.information[0]
             varying, exposure = tuple(self._varying(target)), self.draws.exposure
-            made = plan(problem, point, information, varying, exact=self.exact, exposure=exposure)
+            made = plan(problem, point, information, varying, self.wanted, exposure)
             if made is None:
                 return []
             plans.append(made)

@@ -1,21 +1,26 @@
 """Refitting a batch on the device: from each lane's data to its optimum, or to "not sure"."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxlik.engine import lanes_for
 from jaxlik.likelihood.function import Inputs
-from jaxlik.solvers.quick import secant
-from jaxlik.solvers.quick.centred import Centred, Frame, Shared
+from jaxlik.solvers.quick.algebra import invert, times, total
+from jaxlik.solvers.quick.centred import Centred, Frame, Parts
+from jaxlik.solvers.quick.secant import converge, is_tame
+from jaxlik.solvers.quick.sums import Sums
 
-_TOLERANCE = 1.5e-4
-_CHECKED_DISTANCE = 1e-3  # one exact Newton step from here leaves an error of about its square
+# Estimated distances, in standard errors, from which one more step is taken unchecked.
+_SECANT_DISTANCE = 1.5e-4
+_NEWTON_DISTANCE = 1e-3
+_ROUGH_DISTANCE = 5e-4  # in float32, when a step in float64 is still to come
+
+Wanted = Literal["estimates", "loglik", "information"]
 
 
 class Curvatures(NamedTuple):
@@ -30,18 +35,27 @@ class Curvatures(NamedTuple):
     table: Any
     rest: Any
 
+    def information(self, weights: Array, size: int) -> Array:
+        """Each lane's information at the centre."""
+        chosen = (weights if self.rows is None else weights[:, self.rows]).astype(self.table.dtype)
+        triangles = (jnp.matmul(chosen, self.table, precision="highest") + self.rest).T
+        cells = np.zeros((size, size), int)
+        cells[np.triu_indices(size)] = np.arange(len(triangles))
+        return triangles[np.maximum(cells, cells.T)]
+
 
 class Prepared(NamedTuple):
-    """The arrays that a `Quick` needs. `shared` has a leading axis over blocks of rows."""
+    """The arrays that a `Quick` needs. `precise` is `shared` in float64, if that is used."""
 
     frame: Frame
     inputs: Inputs
-    shared: Shared
-    curvatures: Curvatures | None
+    shared: Parts
+    precise: Parts | None = None
+    curvatures: Curvatures | None = None
 
 
 class Outcome(NamedTuple):
-    """A batch's optima. `value` and `information` are None unless the finish is exact."""
+    """A batch's optima. `value` and `information` are None unless they are wanted."""
 
     point: Any
     vouched: Any
@@ -49,111 +63,50 @@ class Outcome(NamedTuple):
     information: Any = None
 
 
-def in_blocks(rows: Array, blocks: int, mode: str = "edge") -> Array:
-    """Split the leading axis into equal blocks, filling up the last. A constant is repeated."""
-    if not rows.ndim:
-        return jnp.broadcast_to(rows, (blocks,))
-    size = -(-len(rows) // blocks)
-    padding = [(0, size * blocks - len(rows))] + [(0, 0)] * (rows.ndim - 1)
-    padded = jnp.pad(rows, padding, mode=mode) if padding[0][1] else rows
-    return padded.reshape(blocks, size, *rows.shape[1:])
-
-
 @dataclass(frozen=True)
 class Quick:
     """The static half of a quick refit; hashable, so that compiled code is shared.
 
+    A lane that has lost a direction has no score along it, and would seem converged. So every plan
+    sees each lane's true information once, at the start or at the end, or knows that it cannot be
+    singular.
+
     Attributes:
-        centred: The likelihood of one block of rows.
-        blocks: How many blocks there are. More than one only if lanes differ in weights alone.
-        exact: If given, the function for the `Local` in float64, which then checks each answer
-            and takes one last Newton step.
+        first: Where the first estimate of the information comes from.
+        polish: Whether float32 is too coarse for the last step.
+        wanted: What the caller reads. Each level includes those before it.
     """
 
     centred: Centred
-    blocks: int
-    exact: Any
+    first: Literal["identity", "table", "derivatives"]
+    polish: bool
+    wanted: Wanted
+
+    @property
+    def _tangents(self) -> int:
+        has_hessian = self.first == "derivatives" or self.wanted == "information"
+        return self.centred.likelihood.coordinates.size if has_hessian else 0
 
     @property
     def lane_bytes(self) -> int:
         """The working memory of one lane, beyond its data."""
         size = self.centred.likelihood.coordinates.size
-        arrays = 4 if self.exact is None else 4 + 2 * size
-        return 8 * (arrays * self.centred.width + 4 * size**2)
+        return 8 * ((4 + 2 * self._tangents) * self.centred.width + 4 * size**2)
 
     @property
     def lanes(self) -> int:
         """A batch that stays in cache, yet is wide enough for matrix products to pay."""
-        size = self.centred.likelihood.coordinates.size
-        cells = self.centred.width + size**2
-        if self.exact is not None:
-            return lanes_for(4 * cells * max(size, 4), least=2)
-        return lanes_for(16 * cells, least=16)
+        cells = self.centred.width + self.centred.likelihood.coordinates.size**2
+        return lanes_for(16 * cells, least=2 if self.centred.varying else 32)
 
-    def _over_blocks(
-        self, function: Callable[[Shared, Any], Array], shared: Shared, weights: Array | None
-    ) -> Array:
-        """The sum of `function(shared, weights)` over blocks. `weights` is (lanes, rows)."""
-        if self.blocks == 1:
-            return function(jax.tree.map(lambda x: x[0], shared), weights)
-        size = self.centred.likelihood.n_terms
-
-        def block(xs: tuple[Array, Shared]) -> Array:
-            assert weights is not None
-            return function(xs[1], lax.dynamic_slice_in_dim(weights, xs[0], size, axis=1))
-
-        return lax.map(block, (size * jnp.arange(self.blocks), shared)).sum(axis=0)
-
-    def _lane_columns(self, inputs: Inputs, varying: tuple[Array, ...]) -> tuple[Array, ...]:
-        replaced = dict(zip(self.centred.varying, varying, strict=True))
-        return tuple(replaced.get(k, column) for k, column in enumerate(inputs.columns))
-
-    def scorer(
-        self, prepared: Prepared, varying: tuple[Array, ...], weights: Array | None, lanes: int
-    ) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
-        """Functions of v, shape (free, lanes): each lane's score, and whether its value is finite.
-
-        The first also takes one v of shape (free,) for all lanes.
-        """
-        centred, frame = self.centred, prepared.frame
-        dtype = np.float32 if centred.single else np.float64
-        own: Any = ()
-        if varying:
-            own = jax.vmap(lambda xs: centred.own(self._lane_columns(prepared.inputs, xs)))(varying)
-        if weights is None and prepared.inputs.weights is not None:
-            weights = jnp.broadcast_to(
-                prepared.inputs.weights, (lanes, len(prepared.inputs.weights))
-            )
-        if weights is not None:
-            spare = self.blocks * centred.likelihood.n_terms - weights.shape[1]
-            weights = jnp.pad(weights.astype(dtype), [(0, 0), (0, spare)])
-
-        def score(v: Array, shared: Shared, own: Any, weights: Array | None) -> Array:
-            terms, pull_back = jax.vjp(lambda v: centred.terms(v, frame, shared, own), v)
-            return pull_back(jnp.ones_like(terms) if weights is None else weights)[0]
-
-        def impossible(v: Array, shared: Shared, own: Any, weights: Array | None) -> Array:
-            is_bad = ~jnp.isfinite(centred.terms(v, frame, shared, own, finite_only=True))
-            return jnp.sum((is_bad if weights is None else is_bad & (weights != 0)).astype(dtype))
-
-        def summed(function: Callable[..., Array], v: Array) -> Array:
-            batched = jax.vmap(function, (0 if v.ndim > 1 else None, None, 0, 0), axis_size=lanes)
-            return self._over_blocks(lambda s, w: batched(v.T, s, own, w), prepared.shared, weights)
-
-        return lambda v: summed(score, v).T, lambda v: summed(impossible, v) == 0
-
-    def _first_inverse(self, prepared: Prepared, weights: Array | None, like: Array) -> Array:
-        size, lanes = like.shape
-        if prepared.curvatures is None or weights is None:
-            return jnp.broadcast_to(
-                jnp.eye(size, dtype=like.dtype)[:, :, None], (size, size, lanes)
-            )
-        rows, table, rest = prepared.curvatures
-        chosen = (weights if rows is None else weights[:, rows]).astype(table.dtype)
-        triangles = (jnp.matmul(chosen, table, precision="highest") + rest).T
-        cells = np.zeros((size, size), int)
-        cells[np.triu_indices(size)] = np.arange(len(triangles))
-        return secant.invert(triangles[np.maximum(cells, cells.T)])
+    def _first_inverse(self, sums: Sums, prepared: Prepared, weights: Any, zero: Array) -> Array:
+        size = len(zero)
+        if self.first == "derivatives":
+            return invert(sums.information(zero))
+        if prepared.curvatures is not None:
+            return invert(prepared.curvatures.information(weights, size))
+        identity = jnp.eye(size, dtype=zero.dtype)[:, :, None]
+        return jnp.broadcast_to(identity, (size, size, sums.lanes))
 
     def __call__(
         self,
@@ -164,30 +117,34 @@ class Quick:
         stragglers: Array,
     ) -> Outcome:
         """Refit lanes that have their own `varying` columns, or weights, or both."""
-        frame = prepared.frame
-        size = len(frame.centre)
-        score_at, is_possible = self.scorer(prepared, varying, weights, lanes)
-        v, done = jnp.zeros((size, lanes)), jnp.ones(lanes, bool)
-        if size:
-            score = score_at(jnp.zeros(size, np.float32 if self.centred.single else float))
-            inverse = self._first_inverse(prepared, weights, score)
-            v, done = secant.converge(score_at, score, inverse, _TOLERANCE, stragglers)
-        points = jax.vmap(frame.point, 1)(v)
-        if self.exact is None:
-            return Outcome(points, done & is_possible(v))
-
-        def exact(point: Array, varying: tuple[Array, ...], weights: Array | None) -> Any:
-            inputs = prepared.inputs._replace(columns=self._lane_columns(prepared.inputs, varying))
-            return self.exact(
-                point, inputs if weights is None else inputs._replace(weights=weights.astype(float))
+        frame, data = prepared.frame, (prepared.inputs, varying, weights, lanes)
+        precise = sums = Sums(self.centred, frame, prepared.shared, *data)
+        if prepared.precise is not None:
+            precise = Sums(replace(self.centred, single=False), frame, prepared.precise, *data)
+        zero = jnp.zeros(len(frame.centre), self.centred.dtype)
+        v, done, information = jnp.zeros((len(zero), lanes)), jnp.ones(lanes, bool), None
+        if len(zero):
+            inverse = self._first_inverse(sums, prepared, weights, zero)
+            tolerance = _ROUGH_DISTANCE if self.polish else _SECANT_DISTANCE
+            v, inverse, done = converge(
+                sums.score, sums.score(zero), inverse, tolerance, stragglers
             )
-
-        value, score, information = jax.vmap(exact)(points, varying, weights)
-        score = frame.basis.T @ score.T
-        inverse = secant.invert(jnp.einsum("ia,lij,jb->abl", frame.basis, information, frame.basis))
-        step = secant.times(inverse, score)
-        squared = jnp.sum(step * score, axis=0)
-        is_sound = secant.is_tame(inverse) & (squared < _CHECKED_DISTANCE**2) & jnp.isfinite(value)
-        return Outcome(
-            points + (frame.basis @ step).T, done & is_sound, value + squared / 2, information
-        )
+            v = v.astype(float)
+        if len(zero) and (self.polish or self.wanted == "information"):
+            limit, score = 2 * _SECANT_DISTANCE, precise.score(v)
+            if self.wanted == "information":
+                information = precise.information(v)
+                limit, inverse = _NEWTON_DISTANCE, invert(information)
+            step = times(inverse.astype(float), score)
+            done &= is_tame(inverse) & (total(step * score) < limit**2)
+        else:
+            step = jnp.zeros_like(v)
+        points = jax.vmap(frame.point, 1)(v + step)
+        if self.wanted == "estimates":
+            return Outcome(points, done & jnp.isfinite(sums.value(v, finite_only=True)))
+        value = precise.value(v + step)
+        if self.wanted == "information":
+            whiten = jnp.linalg.inv(frame.basis) if len(zero) else frame.basis
+            information = jnp.zeros((0, 0, lanes)) if information is None else information
+            information = jnp.einsum("ai,abl,bj->lij", whiten, information, whiten)
+        return Outcome(points, done & jnp.isfinite(value), value, information)

@@ -11,7 +11,7 @@ With point = centre + basis @ v, the graph falls into four parts:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from jax import Array
 
 from jaxlik.inputs.domains import real
 from jaxlik.likelihood.function import Likelihood
+from jaxlik.solvers.quick.algebra import total
 from jaxlik.tracing.graph import Graph, Node, apply, to_single
 
 _LINEAR = frozenset(
@@ -28,6 +29,7 @@ _LINEAR = frozenset(
     transpose unstack""".split()  # noqa: SIM905
 )
 _MOST_PREDICTORS = 4
+_MOST_SCALARS = 3
 _SUM_LIKE = ("add", "sub", "neg", "mul", "select_n", "copy")
 # Cheap functions that are finite exactly where the costly ones are.
 _FINITE_TWINS: dict[str, Any] = {
@@ -51,12 +53,12 @@ class Frame(NamedTuple):
         return self.centre + self.basis @ v.astype(float)
 
 
-class Shared(NamedTuple):
-    """What all lanes have in common."""
+class Parts(NamedTuple):
+    """Values that hold no parameter, and the predictors' bases and slopes."""
 
-    values: tuple[Any, ...]
-    bases: tuple[Any, ...]
-    slopes: tuple[Any, ...]
+    values: tuple[Any, ...] = ()
+    bases: tuple[Any, ...] = ()
+    slopes: tuple[Any, ...] = ()
 
 
 def _is_linear(graph: Graph, node: Node, moving: Sequence[bool]) -> bool:
@@ -72,13 +74,20 @@ class Centred:
     """A likelihood, split as the module describes.
 
     Attributes:
+        likelihood: That of one block of rows.
+        blocks: How many blocks there are. More than one only if lanes differ in weights alone.
         varying: The positions of the columns that differ between lanes.
         single: Whether the repeated part runs in float32.
     """
 
     likelihood: Likelihood
+    blocks: int
     varying: tuple[int, ...]
     single: bool
+
+    @property
+    def dtype(self) -> Any:
+        return np.float32 if self.single else np.float64
 
     @property
     def _graph(self) -> Graph:
@@ -92,7 +101,8 @@ class Centred:
     def _own(self) -> set[int]:
         return self._graph.downstream(self._graph.inputs[1 + k] for k in self.varying)
 
-    def _linear_values(self) -> set[int]:
+    def _linear_values(self, own: bool) -> set[int]:
+        """Values linear in the free coordinates, with coefficients from shared or any data."""
         graph, theta = self._graph, self._graph.inputs[0]
         is_free = np.zeros(graph.shape(theta), bool)
         for block in self.likelihood.coordinates.blocks:
@@ -105,7 +115,7 @@ class Centred:
                 linear.update(node.outputs if is_free[start:stop].all() else ())
             elif (
                 any(moving)
-                and self._own.isdisjoint(node.inputs)
+                and (own or self._own.isdisjoint(node.inputs))
                 and self._moving.intersection(node.inputs) <= linear
                 and _is_linear(graph, node, moving)
             ):
@@ -114,25 +124,21 @@ class Centred:
 
     @cached_property
     def _predictors(self) -> tuple[int, ...]:
-        graph, linear = self._graph, self._linear_values()
+        """Shared predictors where they exist, since those serve the whole batch; then own ones."""
+        graph, chosen = self._graph, list[int]()
         rows = {graph.shape(value)[:1] for value in graph.inputs[1:]} - {()}
-        feeding = {v for n in graph.nodes if linear.isdisjoint(n.outputs) for v in n.inputs}
-        chosen: list[int] = []
-        from_theta = {graph.inputs[0]}  # by a path that passes through no predictor
-        for node in graph.nodes:
-            if from_theta.isdisjoint(node.inputs):
-                continue
-            for value in node.outputs:
-                is_predictor = value in linear and value in feeding and graph.shape(value) in rows
-                if (
-                    is_predictor
-                    and node.op != "broadcast_in_dim"
-                    and len(chosen) < _MOST_PREDICTORS
-                ):
-                    chosen.append(value)
-                else:
-                    from_theta.add(value)
-        return tuple(chosen)
+        for linear in (self._linear_values(own=False), self._linear_values(own=True)):
+            feeding = {v for n in graph.nodes if linear.isdisjoint(n.outputs) for v in n.inputs}
+            from_theta = {graph.inputs[0]}  # by a path that passes through no predictor
+            for node in graph.nodes:
+                for value in () if from_theta.isdisjoint(node.inputs) else node.outputs:
+                    suits = value in linear & feeding and graph.shape(value) in rows
+                    suits &= node.op != "broadcast_in_dim" and len(chosen) < _MOST_PREDICTORS
+                    if suits and value not in chosen:
+                        chosen.append(value)
+                    elif value not in chosen:
+                        from_theta.add(value)
+        return tuple(sorted(chosen, key=lambda value: value in self._own))
 
     @cached_property
     def _repeated(self) -> list[Node]:
@@ -160,27 +166,18 @@ class Centred:
     def _theta(self, v: Array, frame: Frame) -> Array:
         return self.likelihood.coordinates.constrain(frame.point(v), frame.anchor, jnp)
 
-    def shared(self, frame: Frame, columns: Sequence[Array]) -> Shared:
-        """The parts that depend on no varying column."""
-        graph = self._graph
+    def parts(self, frame: Frame, columns: Sequence[Array], own: bool) -> Parts:
+        """What is worked out ahead: for all lanes, or if `own` for the lane of these columns."""
+        graph, size = self._graph, len(frame.centre)
         known = dict(zip(graph.inputs[1:], columns, strict=True))
+        chosen = [value for value in self._predictors if (value in self._own) == own]
 
         def predictors(v: Array) -> list[Array]:
-            return graph.compute(known | {graph.inputs[0]: self._theta(v, frame)}, self._predictors)
+            return graph.compute(known | {graph.inputs[0]: self._theta(v, frame)}, chosen)
 
-        size = len(frame.centre)
         bases, change = jax.linearize(predictors, jnp.zeros(size))
-        parts = (
-            graph.compute(known, self._hoisted(own=False)),
-            bases,
-            jax.vmap(change)(jnp.eye(size)),
-        )
-        return Shared(*map(self._rounded, parts))
-
-    def own(self, columns: Sequence[Array]) -> tuple[Array, ...]:
-        """The parts that depend on one lane's columns, which are given with the shared ones."""
-        known = dict(zip(self._graph.inputs[1:], columns, strict=True))
-        return self._rounded(self._graph.compute(known, self._hoisted(own=True)))
+        values, slopes = graph.compute(known, self._hoisted(own)), jax.vmap(change)(jnp.eye(size))
+        return Parts(*map(self._rounded, (values, bases, slopes)))
 
     @cached_property
     def _only_summed(self) -> set[int]:
@@ -191,21 +188,35 @@ class Centred:
                 elsewhere.update(node.inputs)
         return self._moving - elsewhere
 
-    def terms(
+    @cached_property
+    def _scalars(self) -> list[int] | None:
+        """The entries of theta that are read outside the predictors, if there are only a few."""
+        theta, entries = self._graph.inputs[0], set[int]()
+        for node in self._repeated:
+            if node.op == "slice" and node.inputs[0] == theta:
+                entries.update(
+                    range(node.params["start_indices"][0], node.params["limit_indices"][0])
+                )
+            elif theta in node.inputs:
+                entries.update(range(self._graph.shape(theta)[0]))
+        return sorted(entries) if len(entries) <= _MOST_SCALARS else None
+
+    def _arguments(self, v: Array, frame: Frame, parts: Parts) -> tuple[Array, tuple[Array, ...]]:
+        """Theta and the predictors at v."""
+        lines = zip(parts.bases, parts.slopes, strict=True)
+        predictors = (base + jnp.matmul(v, slopes, precision="highest") for base, slopes in lines)
+        return self._rounded([self._theta(v, frame)])[0], tuple(predictors)
+
+    def _rest(
         self,
-        v: Array,
-        frame: Frame,
-        shared: Shared,
-        own: Sequence[Array],
+        theta: Array,
+        predictors: Sequence[Array],
+        parts: Parts,
         finite_only: bool = False,
     ) -> Array:
-        """The terms at v; or, if `finite_only`, cheaper numbers that are finite where they are."""
         graph = self._graph
-        known = dict(zip(self._hoisted(own=False), shared.values, strict=True))
-        known.update(zip(self._hoisted(own=True), own, strict=True))
-        (known[graph.inputs[0]],) = self._rounded([self._theta(v, frame)])
-        for value, base, slopes in zip(self._predictors, shared.bases, shared.slopes, strict=True):
-            known[value] = base + jnp.matmul(v, slopes, precision="highest")
+        known = dict(zip(self._hoisted(False) + self._hoisted(True), parts.values, strict=True))
+        known.update(zip((graph.inputs[0], *self._predictors), (theta, *predictors), strict=True))
 
         def run(node: Node, operands: list[Any]) -> Sequence[Any]:
             if finite_only and node.op in _FINITE_TWINS and node.outputs[0] in self._only_summed:
@@ -213,3 +224,36 @@ class Centred:
             return graph.apply_single(node, operands) if self.single else apply(node, operands)
 
         return self._rounded(graph.compute(known, graph.outputs, run))[0]
+
+    def terms(
+        self,
+        v: Array,
+        frame: Frame,
+        parts: Parts,
+        finite_only: bool = False,
+    ) -> Array:
+        """The terms at v; or, if `finite_only`, cheaper numbers that are finite where they are.
+
+        `parts` holds the shared parts followed by the lane's own.
+        """
+        return self._rest(*self._arguments(v, frame, parts), parts, finite_only)
+
+    def score(self, v: Array, frame: Frame, parts: Parts, weights: Array | None) -> Array:
+        """The gradient in v of the weighted sum of the terms."""
+        (theta, predictors), to_v = jax.vjp(lambda v: self._arguments(v, frame, parts), v)
+        terms, pull_back = jax.vjp(partial(self._rest, parts=parts), theta, predictors)
+        weights = jnp.ones_like(terms) if weights is None else weights
+        by_theta, by_predictors = pull_back(weights)
+        if self._scalars is not None:
+            # Reverse mode sums over the rows at each use of a scalar, and those large sums cancel.
+            # Forward mode cancels within each row, and then sums once.
+            rest = partial(self._rest, predictors=predictors, parts=parts)
+            by_theta = jnp.zeros_like(theta)
+            for entry in self._scalars:
+                axis = (np.arange(len(theta)) == entry).astype(theta.dtype)
+                by_theta += axis * total(weights * jax.jvp(rest, (theta,), (axis,))[1])
+        return to_v((by_theta, by_predictors))[0]
+
+    def information(self, v: Array, frame: Frame, parts: Parts, weights: Array | None) -> Array:
+        """Minus the Hessian in v of that sum."""
+        return -jax.jacfwd(self.score)(v, frame, parts, weights)

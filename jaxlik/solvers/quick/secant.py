@@ -1,16 +1,14 @@
-"""BFGS on scores alone, for a batch in whitened coordinates. Lanes are the last axis here, so that
-the small matrix algebra is vectorised across them.
-"""
+"""BFGS on scores alone, for a batch in whitened coordinates. Lanes are the last axis."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlik.solvers.quick.algebra import times, total, trace
+
 _MOST_STEPS = 24
-_LARGEST_SWEPT = 24
 
 
 class Iterate(NamedTuple):
@@ -31,40 +29,9 @@ class Iterate(NamedTuple):
     count: Array
 
 
-def times(matrices: Array, vectors: Array) -> Array:
-    """The product of symmetric matrices and vectors."""
-    return jnp.sum(matrices * vectors[:, None], axis=0)
-
-
-def invert(matrices: Array) -> Array:
-    """The inverses of symmetric matrices; NaN for one that is not positive definite."""
-    size = len(matrices)
-    if not size:
-        return matrices
-    if size > _LARGEST_SWEPT:
-        factors = jnp.linalg.cholesky(jnp.moveaxis(matrices, -1, 0))
-        identity = jnp.broadcast_to(jnp.eye(size, dtype=matrices.dtype), factors.shape)
-        return jnp.moveaxis(jax.scipy.linalg.cho_solve((factors, True), identity), 0, -1)
-
-    # LAPACK takes too long to start on each tiny matrix.
-    def sweep(k: Array, swept: Array) -> Array:
-        row = lax.dynamic_index_in_dim(swept, k, keepdims=False)
-        pivot = lax.dynamic_index_in_dim(row, k, keepdims=False)
-        here = (jnp.arange(size) == k)[:, None]
-        row = jnp.where(here, -1, row)
-        cleared = jnp.where(here[:, None] | here, 0, swept)
-        return cleared - row[:, None] * row * jnp.where(pivot > 0, 1 / pivot, jnp.nan)
-
-    return -lax.fori_loop(0, size, sweep, matrices)
-
-
 def is_tame(inverse: Array) -> Array:
     """Whether no direction has lost most of its information, as it does under separation."""
-    size = len(inverse)
-    return (
-        jnp.sum(inverse * jnp.eye(size, dtype=inverse.dtype)[:, :, None], axis=(0, 1))
-        < 2 * size + 30
-    )
+    return trace(inverse) < 2 * len(inverse) + 30
 
 
 def converge(
@@ -73,8 +40,8 @@ def converge(
     inverse: Array,
     tolerance: float,
     stragglers: Array,
-) -> tuple[Array, Array]:
-    """Climb from v = 0. Gives each lane's v, and whether it is within the tolerance.
+) -> tuple[Array, Array, Array]:
+    """Climb from v = 0. Gives each lane's v, its inverse information, and whether it got there.
 
     Args:
         score_at: The scores at a v for each lane.
@@ -89,17 +56,17 @@ def converge(
         move = jnp.where(now.active, now.reach * now.step, 0)
         new_score = score_at(now.v + move)
         change = now.score - new_score
-        slope, curvature = jnp.sum(now.score * move, axis=0), jnp.sum(change * move, axis=0)
+        slope, curvature = total(now.score * move), total(change * move)
         # Far past the top, or outside the support, the secant says little: try a shorter step.
         accepted = now.active & (curvature < 4 * slope)
         mapped = times(now.inverse, change)
         weight = jnp.where(accepted, 1 / curvature, 0)
-        half = weight * (0.5 * (1 + weight * jnp.sum(change * mapped, axis=0)) * move - mapped)
+        half = weight * (0.5 * (1 + weight * total(change * mapped)) * move - mapped)
         half = jnp.where(accepted, half, 0)
         inverse = now.inverse + half[:, None] * move + move[:, None] * half
         score = jnp.where(accepted, new_score, now.score)
         step = times(inverse, score)
-        squared = jnp.sum(step * score, axis=0)
+        squared = total(step * score)
         is_quick = squared < 0.02 * slope
         is_close = squared < jnp.where(is_quick, tolerance, 0.2 * tolerance) ** 2
         # Upward curvature may mean several maxima, among which only the safeguarded loop chooses.
@@ -116,7 +83,7 @@ def converge(
         )
 
     step = times(inverse, score)
-    squared = jnp.sum(step * score, axis=0)
+    squared = total(step * score)
     is_sound = is_tame(inverse) & jnp.isfinite(squared)
     is_close = squared < (0.2 * tolerance) ** 2
     first = Iterate(
@@ -132,4 +99,4 @@ def converge(
     last = lax.while_loop(
         lambda now: (now.active.sum() > stragglers) & (now.count < _MOST_STEPS), advance, first
     )
-    return last.v + jnp.where(last.done, last.step, 0), last.done
+    return last.v + jnp.where(last.done, last.step, 0), last.inverse, last.done
