@@ -128,6 +128,16 @@ class Source:
             return (name,)
         raise unknown(f"column for {argument}=", name, (p[0] for p in paths if len(p) == 1))
 
+    def stacked(self, name: Any, argument: str) -> np.ndarray:
+        """The labels in the column that an argument names, in one sample after another."""
+        paths, parts = list(self.paths()), []
+        for sample in range(len(self.shape.content)):
+            if (sample, name) not in paths:
+                known = (path[1] for path in paths if path[:-1] == (sample,))
+                raise unknown(f"column in sample {sample} for {argument}=", name, known)
+            parts.append(np.ravel(np.asarray(self._fetch((sample, name)))).astype(object))
+        return np.concatenate(parts)
+
     def column(self, path: Path) -> Column:
         if path not in self._columns:
             self._columns[path] = read_column(self._fetch(path), column_name(path))

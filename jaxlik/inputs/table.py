@@ -83,6 +83,8 @@ class Table:
 
     def labels(self, given: Any, argument: str) -> np.ndarray:
         """Codes from 0 for the kept rows, from a column's name or an array of labels."""
+        if self.source.is_samples and _names_column(given):
+            given = self.source.stacked(given, argument)
         column = _row_argument(self.source, given, argument, sum(self.source_sizes))
         starts = np.cumsum((0, *self.source_sizes))
         rows = np.concatenate([starts[s] + self._positions(s) for s in range(len(self.sizes))])
