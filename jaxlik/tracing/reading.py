@@ -210,7 +210,7 @@ def read(
     also: Sequence[Path] = (),
     **options: Any,
 ) -> tuple[Reading, Table]:
-    """Trace a function; take the columns that it reads, and `also`. `options` go to `read_table`."""
+    """Trace a function and take its columns, and `also`. `options` go to `read_table`."""
     reading = trace(function, source, role, params)
     if extra := [path for path in dict.fromkeys(also) if path not in reading.paths]:
         types = {path: _column_type(source, path, False) for path in extra}

@@ -1,8 +1,9 @@
 """One row's log density and score, at any values of its responses."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlik.tracing.graph import Graph
+from jaxlik.tracing.graph import Graph, Node, apply
 
 _BATCH_VALUES = 2**13
 _BATCH_CELLS = 2**21
@@ -23,39 +24,78 @@ class Density:
     Attributes:
         responses: The positions of the response columns. Their cells, in order, are the *slots*.
         moving: The entries of theta that are not fixed.
+        through: Values of the graph to take scores in, in place of theta. They do not depend on
+            the responses, and theta acts through them alone.
     """
 
     graph: Graph
     responses: tuple[int, ...]
-    moving: tuple[int, ...]
+    moving: tuple[int, ...] = ()
+    through: tuple[int, ...] = ()
 
-    def _known(self, theta: Array, row: list[Array], slots: Array) -> dict[int, Array]:
-        """The graph's inputs, for a row whose responses are replaced."""
-        known, used = {self.graph.inputs[0]: theta}, 0
-        for value, cells in zip(self.graph.inputs[1:], row, strict=True):
-            known[value] = cells.reshape(self.graph.shape(value))
-        for position in self.responses:
-            value = self.graph.inputs[1 + position]
-            kind = self.graph.types[value]
-            known[value] = slots[used : used + kind.size].reshape(kind.shape).astype(kind.dtype)
-            used += kind.size
-        return known
+    @cached_property
+    def n_scores(self) -> int:
+        return sum(self.graph.types[value].size for value in self.through) or len(self.moving)
+
+    def _known(self, theta: Array, row: list[Array]) -> dict[int, Array]:
+        pairs = zip(self.graph.inputs, [theta, *row], strict=True)
+        return {value: cells.reshape(self.graph.shape(value)) for value, cells in pairs}
+
+    def _spread(self, flat: Array, values: Any) -> dict[int, Array]:
+        """Cut a vector into arrays of the types of these values."""
+        kinds = [self.graph.types[value] for value in values]
+        pieces = jnp.split(flat, np.cumsum([kind.size for kind in kinds])[:-1])
+        triples = zip(values, pieces, kinds, strict=True)
+        return {v: piece.reshape(kind.shape).astype(kind.dtype) for v, piece, kind in triples}
+
+    def _moved(self, theta: Array, steps: Array) -> Array:
+        is_all = len(steps) == len(theta)
+        return theta + steps if is_all else theta.at[np.array(self.moving, int)].add(steps)
+
+    def _values(self, known: dict[int, Array], wanted: Any, change: Callable[..., Any]) -> Any:
+        """The wanted values, with `change(value, array)` applied to those of `through`."""
+
+        def run(node: Node, operands: list[Any]) -> list[Any]:
+            pairs = zip(node.outputs, apply(node, operands), strict=True)
+            return [change(value, x) if value in self.through else x for value, x in pairs]
+
+        return self.graph.compute(known, wanted, run)
 
     def at(self, theta: Array, row: list[Array], slots: Array) -> tuple[Array, Array]:
-        """The log density and its gradient. Forward mode keeps out the NaN of untaken branches."""
+        """The log density and its scores. Forward mode keeps out the NaN of untaken branches."""
+        known = self._known(theta, row)
+        known |= self._spread(slots, [self.graph.inputs[1 + k] for k in self.responses])
 
-        def term(moved: Array) -> Array:
-            known = self._known(moved, row, slots)
-            return self.graph.compute(known, self.graph.outputs)[0][0]
+        def term(steps: Array) -> tuple[Array, Array]:
+            added = self._spread(steps, self.through) if self.through else {}
+            moved = {} if self.through else {self.graph.inputs[0]: self._moved(theta, steps)}
+            (result,) = self._values(known | moved, self.graph.outputs, lambda v, x: x + added[v])
+            return result[0], result[0]
 
-        directions = np.eye(len(theta))[list(self.moving)]
-        return jax.vmap(lambda d: jax.jvp(term, (theta,), (d,)), out_axes=(None, 0))(directions)
+        if not self.n_scores:
+            return self.graph.compute(known, self.graph.outputs)[0][0], jnp.zeros(0)
+        return jax.jacfwd(term, has_aux=True)(jnp.zeros(self.n_scores))[::-1]
 
-    def batch(self, nodes: int) -> int:
-        """How many rows to take at once, at this many values each."""
-        widest = max(math.prod(kind.shape) for kind in self.graph.types)
-        cells = widest * max(len(self.moving), nodes) + nodes * len(self.moving)
-        return max(1, min(_BATCH_VALUES // max(nodes, 8), _BATCH_CELLS // cells))
+    def slopes(self, theta: Array, row: list[Array]) -> Array:
+        """The derivative in theta of each value of `through`, not counting paths by the others."""
+
+        def narrow(steps: Array) -> Array:
+            seen = {}
+
+            def hold(value: int, x: Array) -> Array:
+                seen[value] = x
+                return jax.lax.stop_gradient(x)
+
+            self._values(self._known(self._moved(theta, steps), row), self.through, hold)
+            return jnp.concatenate([seen[value].ravel() for value in self.through])
+
+        return jax.jacfwd(narrow)(jnp.zeros(len(self.moving)))
+
+    @cached_property
+    def widest(self) -> int:
+        """The most cells in any value that is not a constant."""
+        values = self.graph.downstream(self.graph.inputs)
+        return max(math.prod(self.graph.shape(value)) for value in values)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -66,9 +106,17 @@ def _evaluate(density: Density, slot: int, theta: Array, row: Any, slots: Array,
 
         return jax.vmap(at, out_axes=(0, 1))(y)
 
-    log_density, scores = jax.vmap(one_row)(theta, row, slots, y)
-    possible = log_density > -jnp.inf  # code often gives NaN outside the support
-    return jnp.where(possible, log_density, -jnp.inf), jnp.where(possible[:, None], scores, 0.0)
+    return jax.vmap(one_row)(theta, row, slots, y)
+
+
+@partial(jax.jit, static_argnums=0)
+def _slopes(density: Density, theta: Array, row: Any) -> Array:
+    return jax.vmap(density.slopes)(theta, row)
+
+
+def _batches(count: int, size: int) -> np.ndarray:
+    """Positions in rows of one length, so that one compilation serves. The last repeats."""
+    return np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
 
 
 @dataclass(frozen=True)
@@ -77,8 +125,9 @@ class Lines:
 
     Attributes:
         slot: The slot that varies.
+        theta: By row, as `columns` are.
         slots: The value of every slot, by line. That of `slot` is the one observed.
-        low: The least value of `slot`, by line.
+        low: The lower bound of `slot`, by line.
         owner: The row that a line belongs to. The masses of one row's lines sum to 1.
     """
 
@@ -92,20 +141,40 @@ class Lines:
     high: np.ndarray
     owner: np.ndarray
 
-    def __call__(self, lines: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Log densities (lines, nodes) and scores (lines, p, nodes). Outside the domain, -inf."""
-        count, size = len(lines), self.density.batch(y.shape[1])
-        low, high = self.low[lines, None], self.high[lines, None]
-        inside = (y >= low) & (y <= high) if self.discrete else (y > low) & (y < high)
+    def __call__(self, line: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Log densities (lines, nodes), and 1 followed by the scores (lines, 1 + scores, nodes).
+
+        Outside the domain, and where the likelihood gives NaN, the log density is -inf.
+        """
+        density, nodes = self.density, y.shape[1]
+        cells = density.widest * max(density.n_scores, nodes) + nodes * density.n_scores
+        size = max(1, min(_BATCH_VALUES // max(nodes, 8), _BATCH_CELLS // cells))
         pieces = []
-        for first in range(0, count, size):
-            some = np.minimum(np.arange(first, first + size), count - 1)
-            rows = self.owner[lines[some]]
+        for some in _batches(len(line), size):
+            rows = self.owner[line[some]]
             row = [column[rows] for column in self.columns]
-            arguments = self.theta[rows], row, self.slots[lines[some]], y[some]
-            pieces.append(_evaluate(self.density, self.slot, *arguments))
-        log_density, scores = (np.concatenate(part)[:count] for part in zip(*pieces, strict=True))
-        if not inside.all():
-            log_density[~inside] = -np.inf
-            np.swapaxes(scores, 1, 2)[~inside] = 0.0
-        return log_density, scores
+            arguments = self.theta[rows], row, self.slots[line[some]], y[some]
+            pieces.append(_evaluate(density, self.slot, *arguments))
+        log_density = np.empty((len(pieces) * size, nodes))
+        factors = np.empty((len(log_density), 1 + density.n_scores, nodes))
+        for k, piece in enumerate(pieces):
+            log_density[k * size : (k + 1) * size], factors[k * size : (k + 1) * size, 1:] = piece
+        log_density, factors = log_density[: len(line)], factors[: len(line)]
+        factors[:, 0] = 1.0
+        low, high = self.low[line, None], self.high[line, None]
+        if self.discrete:
+            possible = (y >= low) & (y <= high) & (log_density > -np.inf)
+        else:
+            possible = (y > low) & (y < high) & np.isfinite(log_density)
+        log_density[~possible] = -np.inf
+        return log_density, factors
+
+    def slopes(self) -> np.ndarray:
+        """`Density.slopes` for each row."""
+        density, count = self.density, len(self.theta)
+        size = np.clip(_BATCH_CELLS // (density.widest * len(density.moving)), 1, 1024)
+        pieces = [
+            _slopes(density, self.theta[rows], [column[rows] for column in self.columns])
+            for rows in _batches(count, size)
+        ]
+        return np.concatenate(pieces)[:count]

@@ -9,12 +9,15 @@ from jaxlik.errors import InputError
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.objective import PerLane
 from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.response.bottleneck import bottleneck
 from jaxlik.likelihood.response.density import Density
-from jaxlik.likelihood.response.integration import integrate, refusal
+from jaxlik.likelihood.response.integration import integrals, refusal
 from jaxlik.likelihood.response.monte_carlo import simulated_information
-from jaxlik.likelihood.response.rows import Responses, Rows, chunks, per_row, responses_of
+from jaxlik.likelihood.response.rows import Responses, Rows, per_row, responses_of
 
 _ROWS_AT_ONCE = 2**14
+# Going through a bottleneck takes a second compilation, which less work than this does not repay.
+_LEAST_WORK_FOR_BOTTLENECK = 2**14
 
 
 def has_expectation(problem: Problem) -> bool:
@@ -60,6 +63,8 @@ def expected_information(
     moving = np.flatnonzero(~coordinates.held)
     responses = responses_of(problem, points[0])
     density = Density(responses.graph, responses.positions, tuple(moving.tolist()))
+    if len(responses.first) * len(moving) ** 2 >= _LEAST_WORK_FOR_BOTTLENECK:
+        density = bottleneck(density)
     together = max(1, _ROWS_AT_ONCE // problem.table.n_rows)
     runs = (slice(first, first + together) for first in range(0, len(lanes), together))
     with np.errstate(all="ignore"):
@@ -101,17 +106,28 @@ def _summed(
     numbers, weights, *columns = (
         merged[0] if len(lanes) == 1 else map(np.concatenate, zip(*merged, strict=True))
     )
-    slot, sizes = responses.plan(columns)
-    sums = np.zeros((len(lanes), len(density.moving), len(density.moving)))
-    for chunk in chunks(len(lane), slot, sizes):
-        rows = Rows(theta[lane[chunk]], [column[chunk] for column in columns])
-        lines = responses.lines(density, rows, slot, sizes)
-        integral = integrate(lines, sizes[slot])
+    p = len(density.moving)
+    sums, spoilt = np.zeros((len(lanes), p, p)), ~np.isfinite(theta).all(axis=1) & (not strict)
+    rows = Rows(
+        np.broadcast_to(theta, (len(lane), theta.shape[1])) if len(lanes) == 1 else theta[lane],
+        columns,
+    )
+    for integral in integrals(responses, density, rows, lambda k: k[~spoilt[lane[k]]]):
         if strict and integral.failed.any():
-            raise refusal(problem, integral, numbers[chunk], rows.theta)
-        shares = np.where(integral.failed, np.nan, weights[chunk])
-        starts = np.flatnonzero(np.diff(lane[chunk], prepend=-1))
-        sums[lane[chunk][starts]] += np.add.reduceat(
-            shares[:, None, None] * integral.moments, starts
-        )
+            raise refusal(problem, integral, numbers)
+        owners = lane[integral.rows]
+        spoilt[owners[integral.failed]] = True
+        moments = integral.moments[:, 1:, 1:] * weights[integral.rows, None, None]
+        moments[integral.postponed] = 0.0
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        if not density.through:
+            sums[owners[starts]] += np.add.reduceat(moments, starts)
+            continue
+        # A value that has no effect on a row may have any derivative there, even NaN.
+        matters = np.diagonal(moments, axis1=1, axis2=2) != 0
+        slopes = np.where(matters[..., None], integral.lines.slopes(), 0.0)
+        parts = (np.split(each, starts[1:]) for each in (slopes, moments @ slopes))
+        for owner, left, right in zip(owners[starts], *parts, strict=True):
+            sums[owner] += left.reshape(-1, p).T @ right.reshape(-1, p)
+    sums[spoilt] = np.nan
     return sums

@@ -1,12 +1,16 @@
 """A problem's rows as densities over the declared domains, checked and with repeats merged."""
 
 import math
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.domains import Integers
@@ -16,10 +20,10 @@ from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response.custom import widen
 from jaxlik.likelihood.response.declaration import constant
 from jaxlik.likelihood.response.density import Density, Lines
+from jaxlik.tracing.capture import capture
 from jaxlik.tracing.graph import Graph
 
 MOST_COMBINATIONS = 2**16
-_LINES_AT_ONCE = 2**11
 _USE_SIMULATOR = "Give the model a simulator= in place of response=."
 
 
@@ -98,13 +102,6 @@ class Responses:
         return Lines(density, slot, bool(self.discrete[slot]), *rows, slots, *ends, owner)
 
 
-def chunks(count: int, slot: int, sizes: np.ndarray) -> Iterator[slice]:
-    """Runs of rows whose lines fit in a bounded memory."""
-    lines = _LINES_AT_ONCE * (8 if sizes[slot] <= 8 else 1)
-    step = max(1, lines // int(np.prod(np.delete(sizes, slot))))
-    return (slice(first, min(first + step, count)) for first in range(0, count, step))
-
-
 def per_row(columns: Any, n_rows: int) -> list[np.ndarray]:
     """The columns, with constants repeated for every row."""
     return [np.asarray(c) if np.ndim(c) else np.broadcast_to(c, n_rows) for c in columns]
@@ -165,7 +162,25 @@ def _one_row(problem: Problem, point: np.ndarray) -> Graph:
             "rows affect each other, as in a recursion or a centred column, or loglik reads a "
             f"column that is not in the data. {_USE_SIMULATOR}"
         )
-    return problem.reading.resized(1).graph
+    reading, table = problem.reading, problem.table
+    if reading.is_rowwise:
+        return reading.resized(1).graph
+    # Without that proof, the function may lean on the number of rows, as np.arange(n) does.
+    with suppress(InputError):
+        alone = reading.resized(1).graph
+        if alone.shape(alone.outputs[0]) == (1,):
+            first = jax.jit(alone.__call__)(problem.theta(point), *table.take(np.zeros(1, int)))
+            if np.allclose(first, problem.terms(point)[0], rtol=1e-10, atol=0, equal_nan=True):
+                return alone
+    kinds = [reading.graph.types[value] for value in reading.graph.inputs]
+    rows = [jax.ShapeDtypeStruct(k.shape and (1, *k.shape[1:]), k.dtype) for k in kinds[1:]]
+    return capture(partial(_first_term, reading.graph), [kinds[0], *rows])
+
+
+def _first_term(graph: Graph, theta: Array, *row: Array) -> Array:
+    """One row's term, from a graph that must be given a whole table."""
+    pairs = zip(row, graph.inputs[1:], strict=True)
+    return graph(theta, *(jnp.broadcast_to(x, graph.shape(value)) for x, value in pairs))[0][:1]
 
 
 _checked: WeakKeyDictionary[Any, tuple[Any, Responses]] = WeakKeyDictionary()

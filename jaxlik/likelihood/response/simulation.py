@@ -13,6 +13,7 @@ from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import column_name
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response.custom import custom_draw, widen
+from jaxlik.likelihood.response.draws import TableDraw
 from jaxlik.likelihood.response.information import require_expectation
 from jaxlik.likelihood.response.rows import responses_of
 from jaxlik.likelihood.response.tables import tabulate
@@ -105,7 +106,9 @@ def simulator(problem: Problem, point: np.ndarray) -> Simulator:
     drawn = widen(drawn, responses.needed)
     weights = problem.table.weights
     group = responses.group if weights is None else np.repeat(responses.group, weights.astype(int))
-    with np.errstate(all="ignore"):
-        draw, arrays = tabulate(problem, responses, theta, group, drawn.table)
+    arrays, slot = tabulate(problem, responses, theta, group)
+    paths, columns = drawn.table.paths, drawn.table.columns
+    kinds = tuple((paths[k], columns[k].shape, columns[k].dtype) for k in responses.positions)
+    draw = TableDraw(kinds, slot)
     digest = digest_of(responses.graph.digest, problem.declared.domains, theta, drawn.table.digest)
     return Simulator(drawn, draw, arrays, responses.positions, "philox4x32", digest)
