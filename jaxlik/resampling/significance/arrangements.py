@@ -1,0 +1,167 @@
+"""Rearranged data sets: samples split again, columns shuffled, or signs flipped."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from operator import getitem
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlik.errors import InputError
+from jaxlik.inference.signs import Signs
+from jaxlik.inputs.layout import Path
+from jaxlik.inputs.source import column_name
+from jaxlik.inputs.table import Table
+from jaxlik.resampling.significance.orders import orders
+from jaxlik.resampling.significance.selection import Cells
+from jaxlik.solvers.refit import Drawn, Draws
+from jaxlik.tracing.graph import digest_of
+
+
+def _take(column: Array, rows: Array) -> Array:
+    return column.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@dataclass(frozen=True)
+class _Shuffle:
+    order: Any
+
+    def __call__(self, arrays: Any, seed_words: Array, index: Array) -> Drawn:
+        rows = self.order(arrays[0], seed_words, index)
+        return tuple(_in_cells(_take(x, rows), x, mask) for x, mask in arrays[1]), None
+
+
+@dataclass(frozen=True)
+class _Flip:
+    signs: Signs
+
+    def __call__(self, arrays: Any, seed_words: Array, index: Array) -> Drawn:
+        flips = self.signs(arrays[0], seed_words, index) < 0
+        flipped = ((jnp.where(flips, -x.T, x.T).T, x, mask) for x, mask in arrays[1])
+        return tuple(_in_cells(*each) for each in flipped), None
+
+
+@dataclass(frozen=True)
+class _Split:
+    """Gives each pooled column's part for the first sample, then for the second, and so on."""
+
+    order: Any
+    sizes: tuple[int, ...]
+
+    def __call__(self, arrays: Any, seed_words: Array, index: Array) -> Drawn:
+        parts = jnp.split(self.order(arrays[0], seed_words, index), np.cumsum(self.sizes[:-1]))
+        return tuple(_take(pooled, rows) for rows in parts for pooled in arrays[1]), None
+
+
+def _in_cells(new: Array, old: Array, mask: Array | None) -> Array:
+    return new if mask is None else jnp.where(mask[None], new, old)
+
+
+@partial(jax.jit, static_argnums=0)
+def _one(draw: Any, arrays: Any, seed_words: Array, index: Array) -> tuple[Array, ...]:
+    return draw(arrays, seed_words, index)[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Arrangements:
+    """The data sets of a test. `draws.limit` is their number if they are all listed.
+
+    Attributes:
+        description: What is done to the data, in a few words.
+    """
+
+    table: Table
+    draws: Draws
+    description: str
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.draws.draw, self.draws.paths, *jax.tree.leaves(self.draws.arrays))
+
+    def columns(self, seed_words: np.ndarray, index: int) -> dict[Path, np.ndarray]:
+        """The columns that are new in one data set, of those that the table holds."""
+        drawn = _one(self.draws.draw, self.draws.arrays, seed_words, index)
+        pairs = zip(self.draws.paths, drawn, strict=True)
+        return {path: np.asarray(column) for path, column in pairs if path in self.table.paths}
+
+    def sample(self, seed_words: np.ndarray, index: int) -> Any:
+        """One data set, nested as the user's data are."""
+        table, draw = self.table, self.draws.draw
+        new = self.columns(seed_words, index)
+        if table.weights_path is not None:
+            new.setdefault(table.weights_path, np.ones(table.n_rows, int))
+        if isinstance(draw, _Split):
+            rows = np.asarray(draw.order(self.draws.arrays[0], seed_words, index))
+            new = _unread_rows(table, rows) | new
+        return table.rebuild(replaced=new)
+
+
+def _unread_rows(table: Table, rows: np.ndarray) -> dict[Path, np.ndarray]:
+    """The other columns that all samples have, so that a row moves as a whole."""
+    data, paths, moved = table.rebuild(), set(table.source.paths()), {}
+    for name in {path[1:] for path in paths - set(table.paths)}:
+        own = [(sample, *name) for sample in range(len(table.sizes))]
+        if paths.issuperset(own):
+            parts = [np.asarray(reduce(getitem, path, data)) for path in own]
+            if [x.shape for x in parts] == [(n, *parts[0].shape[1:]) for n in table.sizes]:
+                dealt = np.split(np.concatenate(parts)[rows], np.cumsum(table.sizes[:-1]))
+                moved.update(zip(own, dealt, strict=True))
+    return moved
+
+
+Masked = Mapping[Path, tuple[np.ndarray, np.ndarray | None]]
+
+
+def masked(table: Table, cells: Cells) -> Masked:
+    """Each column that has such cells, with its mask unless they are all of it."""
+    columns = dict(zip(table.paths, table.columns, strict=True))
+    return {path: (columns[path], None if mask.all() else mask) for path, mask in cells.items()}
+
+
+def _values(columns: Masked) -> list[np.ndarray]:
+    return [x if mask is None else x[:, mask] for x, mask in columns.values()]
+
+
+def _within(strata: np.ndarray | None) -> str:
+    return "" if strata is None else f" within {strata.max() + 1:,} strata"
+
+
+def shuffled(table: Table, columns: Masked, strata: np.ndarray | None, limit: int) -> Arrangements:
+    """Shuffle these columns together, leaving the others in place."""
+    order, arrays, count = orders(_values(columns), strata, limit, deals_rows=False)
+    draws = Draws(_Shuffle(order), (arrays, tuple(columns.values())), tuple(columns), limit=count)
+    return Arrangements(table, draws, f"shuffles{_within(strata)}")
+
+
+def flipped(table: Table, columns: Masked, limit: int) -> Arrangements:
+    """Give each row of these columns a sign of its own."""
+    for path, (column, _) in columns.items():
+        if column.dtype == bool:
+            raise InputError(
+                f"flip names {column_name(path)}, which holds booleans. Give it values whose sign "
+                "means something, such as the differences within pairs."
+            )
+    matters = np.any([x.reshape(len(x), -1).any(axis=1) for x in _values(columns)], axis=0)
+    signs, arrays, count = Signs.of(matters, limit)
+    draws = Draws(_Flip(signs), (arrays, tuple(columns.values())), tuple(columns), limit=count)
+    return Arrangements(table, draws, "sign flips")
+
+
+def split(
+    table: Table, names: Sequence[Path], strata: np.ndarray | None, limit: int, *, ordered: bool
+) -> Arrangements:
+    """Pool the samples' columns of these names and split them again.
+
+    If `ordered`, each order of the rows within a sample is an arrangement of its own.
+    """
+    columns, samples = dict(zip(table.paths, table.columns, strict=True)), range(len(table.sizes))
+    pooled = tuple(np.concatenate([columns[s, *name] for s in samples]) for name in names)
+    labels = np.arange(table.n_rows) if ordered else np.repeat(samples, table.sizes)
+    order, arrays, count = orders([labels], strata, limit, deals_rows=True)
+    paths = tuple((sample, *name) for sample in samples for name in names)
+    draws = Draws(_Split(order, table.sizes), (arrays, pooled), paths, limit=count)
+    return Arrangements(table, draws, f"splits of {len(samples)} samples{_within(strata)}")

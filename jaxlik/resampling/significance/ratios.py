@@ -1,0 +1,1 @@
+permute_ratio = simulate_ratio = None

@@ -1,0 +1,107 @@
+"""How far rounding can move a statistic, which is how far apart two tied values may lie.
+
+A tolerance relative to the value is too small where large terms cancel, and an absolute one depends
+on the units. So the statistic is run again with a few units of rounding error put into its data and
+into every operation, while each comparison and rank keeps the outcome that it had.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlik.resampling.statistic import working_bytes
+from jaxlik.tracing.compiler import is_small, quick_jit
+from jaxlik.tracing.graph import Graph, Node, apply
+
+_TRIALS = 8
+_ULPS = 4
+_LEAST_RELATIVE = 100 * np.finfo(float).eps
+_MOST_OPAQUE_CHANGE = 1e-7
+_STEPS = ("sign", "floor", "ceil", "round", "rem")
+_EXACT = ("select_n", "copy", "abs", "neg", "max", "min", "stop_gradient")
+_SUMS = ("reduce_sum", "dot_general", "cumsum", "scatter-add")
+
+
+def _is_float(value: Any) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _jolted(value: Array, size: Array, salt: Array) -> Array:
+    """`value` with the error of rounding a number of this size. Equal values stay equal."""
+    bits = lax.bitcast_convert_type(value.astype(float), jnp.uint64)
+    hashed = (bits ^ (bits >> 32) ^ salt) * np.uint64(0x9E3779B97F4A7C15)
+    noise = lax.bitcast_convert_type((hashed ^ (hashed >> 29)) * (salt | 1), jnp.int64) / 2.0**63
+    error = _ULPS * jnp.finfo(value.dtype).eps * noise * size
+    return jnp.where(jnp.isfinite(error), value + error, value).astype(value.dtype)
+
+
+def _disturbed(node: Node, operands: list[Any], clean: Sequence[Any], salt: Array) -> list[Any]:
+    """One operation on disturbed operands, given its undisturbed results."""
+    if node.op in _STEPS or not any(map(_is_float, clean)):
+        return list(clean)
+    results = apply(node, operands)
+    if node.op in _SUMS:
+        (size,) = apply(node, [jnp.abs(x) if _is_float(x) else x for x in operands])
+        terms = max(x.size for x in operands) / max(size.size, 1)
+        # XLA adds up a plain sum pairwise, but the others in turn, so that their errors grow.
+        growth = 1 if node.op == "reduce_sum" else max(1, terms**0.5 / 8)
+        return [_jolted(results[0], growth * size, salt)]
+    if node.elementwise:
+        return [x if node.op in _EXACT else _jolted(x, x, salt) for x in results]
+    is_opaque = node.closed or len(results) > 1
+    return [
+        (_near(_jolted(new, new, salt), old) if is_opaque else new) if _is_float(old) else old
+        for new, old in zip(results, clean, strict=True)
+    ]
+
+
+def _near(new: Array, old: Array) -> Array:
+    """Disregard a jump, which a comparison out of sight may have caused."""
+    return jnp.where(jnp.abs(new - old) <= _MOST_OPAQUE_CHANGE * jnp.abs(old), new, old)
+
+
+def _error(graph: Graph, salt: Array, *columns: Array) -> Array:
+    clean: dict[int, Any] = {}
+
+    def keep(node: Node, operands: list[Any]) -> Sequence[Any]:
+        results = apply(node, operands)
+        clean.update(zip(node.outputs, results, strict=True))
+        return results
+
+    def disturb(node: Node, operands: list[Any]) -> Sequence[Any]:
+        own_salt = salt * np.uint64(2 * node.outputs[0] + 3)
+        return _disturbed(node, operands, [clean[value] for value in node.outputs], own_salt)
+
+    def run(given: Sequence[Array], operation: Any) -> Array:
+        known = dict(zip(graph.inputs, given, strict=True))
+        return graph.compute(known, graph.outputs, operation)[0]
+
+    jolted = [_jolted(x, x, salt) if _is_float(x) else x for x in columns]
+    return jnp.abs(run(columns, keep) - run(jolted, disturb))
+
+
+@lru_cache(maxsize=256)
+def _compiled(graph: Graph) -> Callable[..., Array]:
+    return (quick_jit if is_small(working_bytes(graph) // 8) else jax.jit)(partial(_error, graph))
+
+
+def _errors(graph: Graph, data_set: Callable[[int], Sequence[np.ndarray]]) -> np.ndarray:
+    salts = np.random.default_rng(0).integers(2**64, size=_TRIALS, dtype=np.uint64)
+    errors = [_compiled(graph)(salt, *data_set(k)) for k, salt in enumerate(salts)]
+    return np.nan_to_num(errors, posinf=0.0)
+
+
+def tie_tolerance(graph: Graph, columns: Sequence[np.ndarray], value: np.ndarray) -> np.ndarray:
+    """The distance from the statistic's `value` on these columns within which another ties."""
+    least = _LEAST_RELATIVE * np.nan_to_num(np.abs(value), posinf=0.0)
+    return np.maximum(2 * _errors(graph, lambda _: columns).max(axis=0), least)
+
+
+def usual_tolerance(graph: Graph, data_set: Callable[[int], Sequence[np.ndarray]]) -> np.ndarray:
+    """A generous tolerance for a typical one of data sets 0, 1, 2 and so on."""
+    return 10 * np.median(_errors(graph, data_set), axis=0)

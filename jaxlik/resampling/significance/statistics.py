@@ -1,0 +1,120 @@
+"""The permutation test of a statistic."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxlik import engine
+from jaxlik.inputs.source import Source
+from jaxlik.inputs.table import Table
+from jaxlik.resampling.results import value_codes
+from jaxlik.resampling.significance.arrangements import Arrangements
+from jaxlik.resampling.significance.design import Design, pooled_names
+from jaxlik.resampling.significance.result import ResamplingTest
+from jaxlik.resampling.significance.rounding import tie_tolerance, usual_tolerance
+from jaxlik.resampling.statistic import Applied, StatisticJob, evaluate, observe, working_bytes
+from jaxlik.tracing.graph import Graph
+from jaxlik.tracing.reading import Reading, read, trace
+
+_ROLE = "The statistic"
+_REORDERINGS = 12
+
+
+@dataclass(frozen=True)
+class _AllColumns:
+    """A table's columns, with drawn ones in these places."""
+
+    draw: Any
+    places: tuple[int, ...]
+
+    def __call__(self, arrays: Any, seed_words: Array, index: Array) -> list[Array]:
+        new = dict(zip(self.places, self.draw(arrays[0], seed_words, index)[0], strict=True))
+        return [new.get(k, column) for k, column in enumerate(arrays[1])]
+
+
+def _job(graph: Graph, arrangements: Arrangements) -> StatisticJob:
+    draws, table = arrangements.draws, arrangements.table
+    return StatisticJob(
+        Applied(graph, _AllColumns(draws.draw, tuple(map(table.paths.index, draws.paths)))),
+        (draws.arrays, table.columns),
+        working_bytes(graph) + 12 * table.n_rows,
+        lambda: {"statistic": graph.digest, "data": table.digest, "scheme": arrangements.digest},
+    )
+
+
+def _read(statistic: Any, source: Source, missing: str) -> tuple[Reading, Table]:
+    """Trace the statistic so that any sample's rows can stand in any other."""
+    if not source.is_samples:
+        return read(statistic, source, _ROLE, missing=missing)
+    names = pooled_names(source, trace(statistic, source, _ROLE).paths)
+    samples = range(len(source.shape.content))
+    paths = [(sample, *name) for name in names for sample in samples]
+    reading, table = read(statistic, source, _ROLE, also=paths, missing=missing)
+    types = {path: column.dtype for path, column in zip(table.paths, table.columns, strict=True)}
+    shared = {path: np.result_type(*(types[s, *path[1:]] for s in samples)) for path in paths}
+    if shared.items() <= types.items():
+        return reading, table
+    columns = tuple(x.astype(shared.get(p, x.dtype)) for p, x in zip(types, table.columns, strict=True))
+    return reading.retyped(shared), replace(table, columns=columns)
+
+
+def _order_matters(graph: Graph, table: Table, observed: np.ndarray, tolerance: np.ndarray) -> bool:
+    """Whether the statistic changes when rows trade places within their samples."""
+    rng, firsts = np.random.default_rng(0), np.cumsum((0, *table.sizes[:-1]))
+
+    def reordered() -> np.ndarray:
+        rows = [first + rng.permutation(n) for first, n in zip(firsts, table.sizes, strict=True)]
+        return evaluate(graph, *table.take(np.concatenate(rows)))
+
+    return not all(
+        np.allclose(reordered(), observed, rtol=0, atol=4 * tolerance) for _ in range(_REORDERINGS)
+    )
+
+
+def _capped(
+    tolerance: np.ndarray, observed: np.ndarray, graph: Graph, arrangements: Arrangements
+) -> np.ndarray:
+    """Keep a value that is huge, and lost in rounding, from tying with everything.
+
+    The t statistic of two constant samples is one. A value lost in rounding near zero is not.
+    """
+    if (tolerance <= np.abs(observed) / 4).all():
+        return tolerance
+    table, count = arrangements.table, arrangements.draws.limit or engine.MAX_COUNT
+
+    def data_set(k: int) -> list[np.ndarray]:
+        new = arrangements.columns(np.zeros(2, np.uint32), int((k + 1) * 0.618 % 1 * count))
+        return [new.get(path, x) for path, x in zip(table.paths, table.columns, strict=True)]
+
+    return np.minimum(tolerance, np.maximum(np.abs(observed) / 4, usual_tolerance(graph, data_set)))
+
+
+def permute_statistic(
+    statistic: Any, data: Any, design: Design, alternative: str, missing: str, options: engine.Options
+) -> ResamplingTest:
+    """Compare the statistic of the data with that of each arrangement."""
+    reading, table = _read(statistic, Source(data), missing)
+    graph, arrangements = reading.graph, design.arrange(table, "the statistic")
+    observed = observe(reading, table)
+    tolerance = tie_tolerance(graph, table.columns, observed)
+    may_list = table.source.is_samples and arrangements.draws.limit is not None
+    if may_list and _order_matters(graph, table, observed, tolerance):
+        arrangements = design.arrange(table, "the statistic", ordered=True)
+    limit = arrangements.draws.limit
+    run = engine.run(_job(graph, arrangements), limit or design.count, options, label="permutations")
+    values = run.outputs["values"]
+    return ResamplingTest(
+        reading.output.names,
+        values,
+        value_codes(values),
+        run.seed,
+        alternative=alternative,
+        exact=limit is not None,
+        _title="Permutation test",
+        _layout=reading.output,
+        _observed=observed,
+        _tolerance=_capped(tolerance, observed, graph, arrangements),
+        _data_sets=arrangements,
+    )
