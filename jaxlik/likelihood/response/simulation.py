@@ -79,7 +79,7 @@ def _unweighted(problem: Problem) -> Problem:
     rows = np.repeat(np.arange(table.n_rows), weights.astype(int))
     repeated = replace(
         table,
-        columns=table.take(rows),
+        columns=tuple(column[rows] if column.ndim else column for column in table.columns),
         sizes=(len(rows),),
         kept=(rows if table.kept[0] is None else table.kept[0][rows],),
         weights=None,
