@@ -7,11 +7,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxlik.engine.seeds import draw_seed, replicate_key, seed_words
-from jaxlik.errors import InputError
-from jaxlik.inference.covariance import covariance, free_covariance
-from jaxlik.inputs.checks import fraction
+from jaxlik.inference.covariance import covariance, free_covariance, require_trust
+from jaxlik.inference.delta import estimates, standard_errors
+from jaxlik.inference.derived import Derived, derive
+from jaxlik.inference.null import Null, Restricted
+from jaxlik.inference.outcome import TestResult, run_test
+from jaxlik.inference.parsing import parse_null
+from jaxlik.inference.signflip import sign_flip_test
+from jaxlik.inference.statistics import resolve_method
+from jaxlik.inference.summary import summarise
+from jaxlik.inference.tables import profile_table, wald_table
+from jaxlik.inputs.checks import choice
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import Simulator, simulator
+from jaxlik.report import Report, Reported
 from jaxlik.solvers.methods import Search
 from jaxlik.solvers.status import STATUSES, Status, is_converged
 from jaxlik.solvers.verdict import Solution, explain
@@ -21,8 +30,20 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
-    """The result of `Model.fit`: estimates, their uncertainty, and the verdict."""
+class Fit(Reported):
+    """The result of `Model.fit`: estimates, their uncertainty, and the verdict.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import jaxlik as jl
+        >>> poisson = jl.Model(lambda mean, y: y * jnp.log(mean) - mean, start=1.0)
+        >>> fit = poisson.fit([0, 0, 1, 0, 2, 0, 1, 0, 0, 1])
+        >>> fit.confint(method="profile").round(4)
+                lower   upper
+        theta  0.1793  1.0746
+        >>> round(fit.test({"theta": 1.0}).pvalue, 4)
+        0.0798
+    """
 
     model: Any
     _problem: Problem
@@ -38,13 +59,19 @@ class Fit:
         return self._solution.theta[0]
 
     @cached_property
-    def _cov(self) -> np.ndarray:
-        free = free_covariance(self._problem, self._solution, self.cov_type)
-        return covariance(self._problem, self._solution, free)[0]
+    def _free_cov(self) -> np.ndarray:
+        return free_covariance(self._problem, self._solution, self.cov_type)
 
-    @property
+    @cached_property
     def _se(self) -> np.ndarray:
-        return np.sqrt(np.abs(np.diagonal(self._cov)))
+        return standard_errors(self._problem, self._solution, self._free_cov)[0]
+
+    def _derive(self, of: Any) -> Derived | None:
+        return None if of is None else derive(of, self._problem.coordinates.layout)
+
+    def _null(self, null: Any) -> Null:
+        given = Restricted(null._problem, null._solution) if isinstance(null, Fit) else null
+        return parse_null(given, self._problem, self._solution, self._search.starts)
 
     @property
     def names(self) -> list[str]:
@@ -66,7 +93,8 @@ class Fit:
         """The covariance of the estimates."""
         import pandas as pd
 
-        return pd.DataFrame(self._cov, index=self.names, columns=self.names, copy=True)
+        cov = covariance(self._problem, self._solution, self._free_cov)[0]
+        return pd.DataFrame(cov, index=self.names, columns=self.names)
 
     @property
     def loglik(self) -> float:
@@ -116,33 +144,81 @@ class Fit:
         values = np.column_stack([self._problem.theta(self._search.path), self._search.values])
         return pd.DataFrame(values, columns=[*self.names, "loglik"]).rename_axis("iteration")
 
-    def table(self, level: float = 0.95) -> "pd.DataFrame":
-        """Estimates, standard errors, z tests of zero and Wald intervals, by name."""
-        import pandas as pd
-        from scipy.special import ndtr, ndtri
+    def table(self, level: float = 0.95, *, of: Any = None) -> "pd.DataFrame":
+        """Estimates, standard errors, z tests of zero and Wald intervals, by name.
 
-        theta, se = self._theta, self._se
-        low, high = self._problem.coordinates.limits
-        z = np.divide(
-            theta, se, out=np.full(len(se), np.nan), where=(low < 0) & (high > 0) & (se > 0)
-        )
-        reach = ndtri(0.5 + fraction("level", level) / 2) * se
-        columns = {"estimate": theta, "se": se, "z": z, "pvalue": 2 * ndtr(-np.abs(z))}
-        return pd.DataFrame(
-            columns | {"lower": theta - reach, "upper": theta + reach}, index=self.names
-        )
+        Args:
+            level: The confidence level of `lower` and `upper`.
+            of: A JAX function of the parameters that gives a number, an array or a dict of these.
+                The table is then of those quantities, by the delta method.
+        """
+        problem, solution = self._problem, self._solution
+        if (derived := self._derive(of)) is None:
+            low, high = problem.coordinates.limits
+            return wald_table(problem.names, self._theta, self._se, level, (low < 0) & (high > 0))
+        errors = standard_errors(problem, solution, self._free_cov, derived)[0]
+        return wald_table(derived.names, estimates(solution, derived)[0], errors, level, True)
 
-    def confint(self, level: float = 0.95) -> "pd.DataFrame":
-        """Wald intervals, by name."""
-        return self.table(level)[["lower", "upper"]]
+    def confint(
+        self, level: float = 0.95, method: str = "wald", *, of: Any = None
+    ) -> "pd.DataFrame":
+        """Confidence intervals by name, as the columns `lower` and `upper`.
+
+        Args:
+            level: The confidence level.
+            method: `"wald"` or `"profile"`. A profile that never crosses its cut-off gives the
+                limit of the domain.
+            of: A function of the parameters, as for `table`.
+
+        Raises:
+            InputError: For a profile of a sandwich or clustered fit.
+
+        Warns:
+            ConvergenceWarning: If profiling finds a better optimum, or cannot find a limit.
+        """
+        if choice("method", method, ("wald", "profile")) == "wald":
+            return self.table(level, of=of)[["lower", "upper"]]
+        require_trust(self.cov_type, "A profile", "Use Wald intervals, or jl.bootstrap.")
+        return profile_table(self._problem, self._solution, level, self._derive(of))
+
+    def test(
+        self,
+        null: Any,
+        method: str | None = None,
+        *,
+        alternative: str = "two-sided",
+        n_resamples: int = 9999,
+        seed: Any = 0,
+    ) -> TestResult:
+        """Test a null hypothesis.
+
+        Args:
+            null: `{flat name: value}`, a function of the parameters that is zero under the null,
+                or the `Fit` of a nested model to the same data.
+            method: `"lr"`, `"wald"` or `"score"`. The default is the likelihood ratio, or Wald with
+                a sandwich, for which the score test is the robust one. `"signflip"` flips the
+                signs of the rows' or clusters' scores, and needs only their mean to be right.
+            alternative: `"two-sided"`; or, for one restriction, `"greater"` or `"less"`: the
+                parameter against its value, or the function against zero.
+            n_resamples: For `"signflip"`, the number of flips. If it covers every pattern of
+                signs, each is used once.
+            seed: For `"signflip"`, an integer or a JAX key.
+
+        Raises:
+            InputError: If the null cannot be met, or cannot be tested by this method.
+
+        Warns:
+            UserWarning: If the statistic may not have the distribution behind its p-value.
+        """
+        if method == "signflip":
+            return sign_flip_test(self._null(null), alternative, self._solution, n_resamples, seed)
+        method = resolve_method(method, self.cov_type)
+        return run_test(self._null(null), method, alternative, self._solution, self.cov_type)
 
     @cached_property
     def _simulator(self) -> Simulator:
-        if self.cov_type == "sandwich":
-            raise InputError(
-                "Simulating trusts the likelihood, which a sandwich or clustered fit does not. "
-                "Fit again without cov_type='sandwich' and cluster, or resample cases."
-            )
+        remedy = "Fit again without cov_type='sandwich' and cluster, or resample cases."
+        require_trust(self.cov_type, "Simulating", remedy)
         return simulator(self._problem, self._solution.point[0])
 
     def simulate(self, seed: Any = None) -> Any:
@@ -159,5 +235,6 @@ class Fit:
         words = seed_words(draw_seed() if seed is None else seed)
         return self._simulator.data(replicate_key(words, 0, self._simulator.key_impl))
 
-    def __repr__(self) -> str:
-        return f"{self.table()}\n{self.status}: {self.message}"
+    def _report(self) -> Report:
+        criteria = {"Log-likelihood": self.loglik, "AIC": self.aic, "BIC": self.bic}
+        return summarise(self._problem, self._search, self.cov_type, criteria, self.table())

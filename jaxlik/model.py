@@ -10,8 +10,8 @@ import numpy as np
 from jaxlik.engine.seeds import checked_seed, draw_seed, seed_words
 from jaxlik.errors import ConvergenceWarning, InputError
 from jaxlik.fit import Fit
-from jaxlik.inference.covariance import COV_TYPES
-from jaxlik.inputs.checks import choice, whole_number
+from jaxlik.inference.covariance import resolve_cov_type
+from jaxlik.inputs.checks import whole_number
 from jaxlik.inputs.coordinates import Coordinates, flatten_constraints
 from jaxlik.inputs.layout import Layout
 from jaxlik.likelihood.function import Local
@@ -121,7 +121,6 @@ class Model:
             ConvergenceWarning: If the fit does not converge.
         """
         settings = Settings(method, tol, max_iter)
-        choice("cov_type", cov_type, COV_TYPES)
         n_starts = whole_number("n_starts", n_starts, most=MOST_STARTS)
         seed = draw_seed() if seed is None else checked_seed(seed)
         keys = _keys(seed, n_starts) if is_random(self.start, start) else [None]
@@ -134,17 +133,16 @@ class Model:
             cluster=cluster,
             missing=missing,
         )
+        cov_type = resolve_cov_type(problem, cov_type)
         starts = None
         if len(keys) > 1:
             starts = starts_drawn(problem, self.start, start, keys[1:])
         elif n_starts > 1:
-            starts = starts_around(problem, n_starts, seed_words(seed))
-        fit = Fit(
-            self,
-            problem,
-            maximise(problem, settings, starts),
-            cov_type if cluster is None else "sandwich",
-        )
+            point = problem.coordinates.unconstrain(problem.anchor)
+            starts = starts_around(problem, point, n_starts, seed_words(seed))
+        fit = Fit(self, problem, maximise(problem, settings, starts), cov_type)
+        if cov_type == "expected":
+            _ = fit.se  # a response that does not fit the likelihood is refused now
         if not fit.converged:
             warnings.warn(fit.message, ConvergenceWarning, stacklevel=2)
         return fit

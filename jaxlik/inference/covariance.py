@@ -13,7 +13,9 @@ from jaxlik.inference.scores import Clusters, clusters_of, score_products, selec
 from jaxlik.inputs.checks import choice
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.response import expected_information, require_expectation
 from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.whitening import is_blurred, sharp_inverse
 
 COV_TYPES = ("hessian", "expected", "opg", "sandwich")
 
@@ -30,18 +32,26 @@ def resolve_cov_type(problem: Problem, cov_type: str) -> str:
         if not codes.any():
             raise InputError("cluster has the same label in every row. It needs at least two.")
         return "sandwich"
+    if cov_type == "expected":
+        require_expectation(problem, "cov_type='expected'")
     if cov_type in ("opg", "sandwich"):
         problem.require_terms(f"cov_type={cov_type!r}", by_row=False)
     return cov_type
+
+
+def require_trust(cov_type: str, purpose: str, remedy: str) -> None:
+    """Refuse `purpose`, which rests on the likelihood being right, for a fit with a sandwich."""
+    if cov_type == "sandwich":
+        raise InputError(
+            f"{purpose} trusts the likelihood, which a sandwich or clustered fit does not. {remedy}"
+        )
 
 
 def _information(
     problem: Problem, solution: Solution, cov_type: str, inputs: Inputs | None
 ) -> np.ndarray:
     if cov_type == "expected":
-        from jaxlik.likelihood.response import expected_information
-
-        return expected_information(problem, solution.point, inputs)
+        return expected_information(problem, solution.point, inputs, strict=inputs is None)
     if cov_type == "opg":
         return score_products(problem, solution.point, inputs)
     return solution.information
@@ -74,6 +84,11 @@ def free_covariance(
         information = information.copy()
         information[odd], rank[odd] = transform(kept.mT, information[odd]), kept.any(axis=1).sum(1)
     cov, found = invert(information)
+    blurred = np.flatnonzero(is_blurred(information, cov) & ~odd)
+    if cov_type == "hessian" and len(blurred):
+        objective, points = problem.objective(inputs), solution.point[blurred]
+        cov[blurred] = sharp_inverse(objective, points, blurred, information[blurred])
+        found[blurred] = size
     if odd.any():
         cov[odd] = transform(kept, cov[odd])
     if cov_type == "sandwich":

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlik.likelihood.function import Inputs, Likelihood, Local
+from jaxlik.likelihood.function import Inputs, Likelihood, Local, OuterProduct
 from jaxlik.likelihood.objective import Objective, PerLane
 from jaxlik.likelihood.problem import Problem
 
@@ -19,7 +19,7 @@ class Clusters(NamedTuple):
     """Each row's cluster. Either field may be `PerLane`.
 
     Attributes:
-        codes: Whole numbers from 0, below the number of rows.
+        codes: Whole numbers from 0.
         copies: For each code, how many separate clusters it stands for, where a resample is given
             as weights that already count those copies. None means one each.
     """
@@ -33,33 +33,6 @@ def clusters_of(problem: Problem) -> Clusters | None:
     return None if problem.table.clusters is None else Clusters(problem.table.clusters)
 
 
-def _row_scores(likelihood: Likelihood, point: Array, inputs: Inputs) -> tuple[Array, Array]:
-    """The terms' gradients, with shape (free, terms) and zero at weight zero; and the weights."""
-
-    def along(direction: Array) -> Array:
-        return jax.jvp(lambda x: likelihood.terms(x, inputs), (point,), (direction,))[1]
-
-    axes, together = jnp.eye(len(point)), max(1, _MOST_TANGENT_CELLS // likelihood.n_terms)
-    if together >= len(point):
-        scores = jax.vmap(along)(axes)
-    else:
-        scores = lax.map(along, axes, batch_size=together)
-    weights = jnp.ones(likelihood.n_terms) if inputs.weights is None else inputs.weights
-    return jnp.where(weights != 0, scores, 0.0), weights.astype(float)
-
-
-@dataclass(frozen=True)
-class _RowProducts:
-    likelihood: Likelihood
-
-    def in_forward_mode(self) -> "_RowProducts":
-        return self
-
-    def __call__(self, point: Array, inputs: Inputs) -> Local:
-        scores, weights = _row_scores(self.likelihood, point, inputs)
-        return Local(jnp.zeros(()), scores @ weights, (scores * weights) @ scores.T)
-
-
 @dataclass(frozen=True)
 class _ClusterProducts:
     likelihood: Likelihood
@@ -67,8 +40,17 @@ class _ClusterProducts:
 
     def __call__(self, point: Array, given: tuple[Inputs, Clusters]) -> Local:
         inputs, (codes, copies) = given
-        scores, weights = _row_scores(self.likelihood, point, inputs)
-        sums = jax.ops.segment_sum((scores * weights).T, codes, self.n_codes)
+        weights = jnp.ones(len(codes)) if inputs.weights is None else inputs.weights
+
+        def totals(x: Array) -> Array:
+            terms = jnp.where(weights != 0, weights * self.likelihood.terms(x, inputs), 0.0)
+            return jax.ops.segment_sum(terms, codes, self.n_codes)
+
+        def along(direction: Array) -> Array:
+            return jax.jvp(totals, (point,), (direction,))[1]
+
+        together = min(len(point), max(1, _MOST_TANGENT_CELLS // len(codes)))
+        sums = lax.map(along, jnp.eye(len(point)), batch_size=together).T
         is_present = jax.ops.segment_sum(weights, codes, self.n_codes) > 0
         copies = jnp.where(is_present, 1.0 if copies is None else copies, 0.0)
         count = copies.sum()
@@ -93,9 +75,10 @@ def score_products(
     """
     given: Any = problem.inputs if inputs is None else inputs
     if clusters is None:
-        local = problem.summed(_RowProducts)
+        local = problem.summed(OuterProduct)
     else:
-        n_codes = problem.table.n_rows  # a fixed number, so that other labels compile nothing
+        # Rounding up lets other labels share the compiled code.
+        n_codes = 1 << int(np.max(_array(clusters.codes))).bit_length()
         if clusters.copies is not None:
             n_codes = _array(clusters.copies).shape[-1]
         local, given = _ClusterProducts(problem.likelihood, n_codes), (given, clusters)

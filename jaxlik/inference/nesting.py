@@ -1,0 +1,211 @@
+"""Two fits side by side: whether their data are the same, and how one model lies in the other."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxlik.errors import InputError
+from jaxlik.inference.directions import has_maximum
+from jaxlik.inference.fixed_values import fixed_values
+from jaxlik.inference.matrices import diagonal, invert
+from jaxlik.inference.null import Null, Restricted
+from jaxlik.inference.penalty import footholds
+from jaxlik.inference.profile import REAL_GAIN
+from jaxlik.inputs.source import column_name
+from jaxlik.inputs.table import Table
+from jaxlik.likelihood.function import Exact, Inputs, Likelihood, weighted_sum
+from jaxlik.likelihood.objective import Objective, PerLane
+from jaxlik.likelihood.problem import Problem
+from jaxlik.solvers.solve import solve
+from jaxlik.solvers.status import CONVERGED, UNIDENTIFIED
+from jaxlik.solvers.verdict import Solution
+
+_MATCHED = 1e-6  # the sum of squared differences between two models' terms
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and bool(np.array_equal(a, b))
+
+
+def _difference(a: Table, b: Table) -> str:
+    """What shows that two tables are different data, if anything does."""
+    if a.n_rows != b.n_rows:
+        return f"one has {a.n_rows:,} rows and the other {b.n_rows:,}"
+    if a.source_sizes == b.source_sizes and not all(map(np.array_equal, a.kept, b.kept)):
+        return "they drop different rows"
+    weights = (np.ones(t.n_rows) if t.weights is None else t.weights for t in (a, b))
+    if not _same(*weights):
+        return "their weights differ"
+    theirs = dict(zip(b.paths, b.columns, strict=True))
+    for path, column in zip(a.paths, a.columns, strict=True):
+        other = theirs.get(path)
+        # Design matrices of different widths may share a name.
+        if other is not None and other.shape == column.shape and not _same(column, other):
+            return (
+                f"the values of {column_name(path)} differ (if it holds different covariates, "
+                "give them different names)"
+            )
+    pairs = ((x, y) for x in a.columns for y in b.columns if x.ndim)
+    if a.columns and b.columns and not any(_same(*pair) for pair in pairs):
+        return "they read no column in common, so their responses differ"
+    return ""
+
+
+def require_same_data(a: Problem, b: Problem) -> None:
+    """Refuse two problems whose likelihoods cannot be compared."""
+    difference = _difference(a.table, b.table)
+    if not difference and a.nobs != b.nobs:
+        difference = f"one has {a.nobs:,} terms and the other {b.nobs:,}"
+    if difference:
+        raise InputError(
+            f"The fits are of different data: {difference}. Likelihoods can be compared only on "
+            "the same observations; drop incomplete rows first, and fit every model to the rest."
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SmallerModel(Null):
+    """The null that another model holds, which does not merely fix parameters of this one.
+
+    In other lanes it shares the weights, and the columns that both models read. Its other columns
+    stay as they are, so a resample of rows must be given as weights.
+    """
+
+    smaller: Restricted
+
+    def direction(self, thetas: np.ndarray) -> np.ndarray:
+        return np.full(len(thetas), np.nan)
+
+    def fit(self, solution: Solution, inputs: Inputs | None = None) -> Restricted:
+        problem, observed = self.smaller
+        if inputs is None:
+            return Restricted(problem, observed.take(np.zeros(len(solution), int)))
+        full = self.problem.table
+
+        def in_lanes(path: Any, column: np.ndarray) -> Any:
+            same = [k for k, each in enumerate(full.columns) if _same(each, column)]
+            same.sort(key=lambda k: full.paths[k] != path)
+            return inputs.columns[same[0]] if same else column
+
+        columns = tuple(map(in_lanes, problem.table.paths, problem.table.columns))
+        objective = problem.objective(Inputs(problem.anchor, columns, inputs.weights))
+        start = problem.coordinates.unconstrain(problem.anchor)
+        start = observed.point[0] if observed.status[0] == CONVERGED else start
+        starts = np.tile(start, (len(solution), 1))
+        return Restricted(problem, solve(objective, problem.coordinates, problem.anchor, starts))
+
+
+@dataclass(frozen=True)
+class _Resemblance:
+    """Minus the sum of squared differences between a likelihood's terms and given ones."""
+
+    likelihood: Likelihood
+
+    def __call__(self, point: Array, given: tuple[Inputs, Array]) -> Array:
+        inputs, terms = given
+        return -weighted_sum((self.likelihood.terms(point, inputs) - terms) ** 2, inputs.weights)
+
+
+def _embed(full: Problem, solution: Solution, smaller: Restricted) -> Solution:
+    """Where the full model reproduces the smaller one's terms: at its estimate, and nearby."""
+    problem, observed = smaller
+    cov = invert(observed.information[0])[0] if observed.point.size else np.zeros((0, 0))
+    nudge = cov @ (np.random.default_rng(0).normal(size=len(cov)) / np.sqrt(diagonal(cov)))
+    nudge *= 0.3 / np.sqrt(nudge @ observed.information[0] @ nudge + 1e-300)
+    terms = np.array([problem.terms(observed.point[0] + step) for step in (0.0, nudge)])
+    exact = Exact(_Resemblance(full.likelihood), full.table.n_rows)
+    objective = Objective(exact, (full.inputs, PerLane(terms)), full.table.n_rows)
+    near = footholds(full, solution, full.objective(), np.zeros(1, int), 0.5)[0]
+    for start in (near, full.coordinates.unconstrain(full.anchor)):
+        found = solve(objective, full.coordinates, full.anchor, np.tile(start, (2, 1)))
+        if (found.value > -_MATCHED).all():
+            break
+    return found
+
+
+def _constant_entries(full: Problem, solution: Solution, found: Solution) -> dict[int, float]:
+    """The entries of theta that stay where they are as the smaller model's parameters move."""
+    first, second = found.theta
+    reach = np.abs(solution.theta[0] - first) + np.abs(first)
+    values = np.where(np.abs(first) <= 1e-8 * reach, 0.0, [float(f"{x:.9g}") for x in first])
+    chosen = np.flatnonzero((np.abs(first - second) <= 1e-8 * reach) & ~full.coordinates.held)
+    return dict(zip(chosen.tolist(), values[chosen].tolist(), strict=True))
+
+
+def _more_fixed(full: Problem, smaller: Problem) -> dict[int, float]:
+    """The further values that `smaller` fixes, if it is otherwise the very same problem."""
+    a, b = full.coordinates, smaller.coordinates
+    is_same = (full.reading.graph, a.layout, a.constraints) == (
+        smaller.reading.graph,
+        b.layout,
+        b.constraints,
+    )
+    if not is_same or full.table.digest != smaller.table.digest:
+        return {}
+    if not (b.held[a.held].all() and _same(full.anchor[a.held], smaller.anchor[a.held])):
+        raise InputError(
+            "The fits are not nested: the smaller one must fix every value that the larger one "
+            "fixes, and more. Compare them by AIC, with jl.compare(..., nested=False)."
+        )
+    return {k: float(smaller.anchor[k]) for k in b.fixed if not a.held[k]}
+
+
+def require_order(full: Problem, solution: Solution, smaller: Restricted) -> int:
+    """The degrees of freedom between two fits, which must be in nested order."""
+    sizes = smaller.problem.coordinates.size, full.coordinates.size
+    if sizes[0] >= sizes[1]:
+        raise InputError(
+            f"The null's fit must have fewer free parameters, but has {sizes[0]} against "
+            f"{sizes[1]}. Write larger.test(smaller), or give jl.compare the smallest fit first."
+        )
+    if (excess := smaller.solution.value[0] - solution.value[0]) > REAL_GAIN:
+        raise InputError(
+            f"The smaller fit's log-likelihood is higher than the larger one's, by {excess:.4g}. "
+            "Either the models are not nested, one leaves out a constant that the other has, or "
+            "the larger fit has stopped short: try it from other starts."
+        )
+    return sizes[1] - sizes[0]
+
+
+@np.errstate(all="ignore")
+def nested_null(full: Problem, solution: Solution, smaller: Restricted) -> Null:
+    """The null that a smaller fit's model holds, as fixed values wherever it amounts to that."""
+    problem, observed = smaller
+    require_same_data(full, problem)
+    df, start = require_order(full, solution, smaller), full.coordinates.unconstrain(full.anchor)
+    if values := _more_fixed(full, problem):
+        inside = full.coordinates.slack(observed.theta[0])[~full.coordinates.held] > 0
+        there = full.coordinates.unconstrain(observed.theta) if inside.all() else start[None]
+        return fixed_values(full, solution, values, np.array([start, *there]))
+
+    findings: dict[str, Any] = {}
+    can_embed = not (full.is_total or problem.is_total) and observed.status[0] == CONVERGED
+    if can_embed and has_maximum(solution)[0]:
+        found = _embed(full, solution, smaller)
+        names, is_adrift = np.array(full.names, dtype=object), np.isnan(found.limit[0])
+        if not (found.value > -_MATCHED).all():
+            findings["doubt"] = (
+                "No parameters of the larger model were found that reproduce the smaller one's "
+                "terms. If the models are not nested, the p-value means nothing: compare their AIC."
+            )
+        elif found.status[0] == UNIDENTIFIED or (df > 1 and is_adrift.any()):
+            findings["lost"] = tuple(names[found.concerned[0]])
+        elif found.status[0] != CONVERGED:
+            findings["edges"] = int(np.clip(found.loose[0].sum(), 1, df))
+        elif found.status[1] == CONVERGED:
+            values = _constant_entries(full, solution, found)
+            if values and full.fixing(values).coordinates.size == problem.coordinates.size:
+                return fixed_values(full, solution, values, np.array([start, found.point[0]]))
+    elif not can_embed and observed.status[0] == CONVERGED and _bounded(full) > _bounded(problem):
+        findings["doubt"] = (
+            "The larger model has more bounded parameters, and a scalar total cannot show whether "
+            "the smaller one lies on a bound. If it does, use jl.bootstrap_test."
+        )
+    return SmallerModel(problem=full, text="the smaller model", df=df, smaller=smaller, **findings)
+
+
+def _bounded(problem: Problem) -> int:
+    coordinates = problem.coordinates
+    return int((np.isfinite(coordinates.slack(problem.anchor)) & ~coordinates.held).sum())

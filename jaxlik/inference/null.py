@@ -1,0 +1,158 @@
+"""What every null hypothesis offers, and the kind that is a function of the parameters."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlik.errors import InputError
+from jaxlik.inference.delta import gradients
+from jaxlik.inference.derived import Derived
+from jaxlik.inference.directions import has_maximum
+from jaxlik.inference.matrices import transform
+from jaxlik.inference.penalty import STIFFNESS, Gauge, Pull, footholds, spreads
+from jaxlik.likelihood.function import Inputs
+from jaxlik.likelihood.problem import Problem
+from jaxlik.solvers.quadratic import dot
+from jaxlik.solvers.status import BOUNDARY, CONVERGED, STALLED
+from jaxlik.solvers.verdict import Solution
+
+_ROUNDS = 30
+_MET = 1e-7  # in standard errors
+
+
+class Restricted(NamedTuple):
+    """The fit under a null in each lane. The solution's points are those of `problem`."""
+
+    problem: Problem
+    solution: Solution
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Null:
+    """A null hypothesis about `problem`, which can be fitted and tested on any lanes.
+
+    Attributes:
+        text: The hypothesis in words.
+        df: How many free parameters it removes.
+        edges: How many of its restrictions put a parameter on the edge of its domain.
+        lost: The parameters that it is known to leave unidentified.
+        doubt: Why its p-values may not be trusted, if there is a further reason.
+    """
+
+    problem: Problem
+    text: str
+    df: int
+    edges: int = 0
+    lost: tuple[str, ...] = ()
+    doubt: str = ""
+
+    def fit(self, solution: Solution, inputs: Inputs | None = None) -> Restricted:
+        """Maximise under the null in each lane of `solution`, which is the unrestricted one."""
+        raise NotImplementedError
+
+    def residuals(self, thetas: np.ndarray) -> np.ndarray:
+        """What is zero under the null, with shape (lanes, restrictions)."""
+        raise InputError(
+            "This needs the null as a restriction on the larger model's own parameters, and the "
+            "smaller fit does not amount to fixing some of them. Give the null as {name: value} or "
+            "as a function, or use a two-sided test with method='lr'."
+        )
+
+    def direction(self, thetas: np.ndarray) -> np.ndarray:
+        """On which side of a single restriction each theta lies."""
+        return np.sign(self.residuals(thetas)[:, 0])
+
+    def jacobian(self, thetas: np.ndarray) -> np.ndarray:
+        """The residuals' derivatives in theta."""
+        raise NotImplementedError
+
+    def covariance(self, solution: Solution, free: np.ndarray) -> np.ndarray:
+        """The residuals' covariance, from that of the free coordinates."""
+        raise NotImplementedError
+
+
+def tangents(problem: Problem) -> np.ndarray:
+    """Columns that span the moves of theta which the constraints and fixed values allow."""
+    coordinates = problem.coordinates
+    basis = coordinates.jacobian(coordinates.unconstrain(problem.anchor), problem.anchor)
+    return basis / np.abs(basis).max(axis=0, initial=1e-300)
+
+
+def independent_restrictions(problem: Problem, jacobians: np.ndarray) -> int:
+    """The highest rank of these Jacobians in theta, along the moves that are allowed."""
+    jacobians, basis = np.nan_to_num(jacobians, posinf=0.0, neginf=0.0), tangents(problem)
+    slopes = jacobians @ basis
+    slopes[np.abs(slopes) < 1e-12 * (np.abs(jacobians) @ np.abs(basis))] = 0.0
+    for axis in (2, 1, 2):
+        slopes /= np.abs(slopes).max(axis=axis, keepdims=True, initial=1e-300)
+    return int(np.linalg.matrix_rank(slopes, tol=1e-10).max()) if slopes.size else 0
+
+
+@np.errstate(all="ignore")
+def enforce(
+    problem: Problem,
+    solution: Solution,
+    inputs: Inputs | None,
+    gauge: Gauge,
+    entries: np.ndarray,
+    values: np.ndarray,
+) -> Solution:
+    """Maximise with some quantities held at `values`, by an augmented Lagrangian.
+
+    It starts from each lane's unrestricted solution, and so never from outside the support.
+    """
+    objective, result = problem.objective(inputs), solution.take(np.arange(len(solution)))
+    result.status[:], result.supremum[:] = np.maximum(solution.status, STALLED), np.nan
+    if not len(lanes := np.flatnonzero(has_maximum(solution))):
+        return result
+
+    def scales(points: np.ndarray) -> np.ndarray:
+        readings = (gauge(points, np.full(len(lanes), entry)) for entry in entries)
+        return np.column_stack([spreads(objective, lanes, points, at) for at in readings])
+
+    points = footholds(problem, solution.take(lanes), objective, lanes, 0.5)
+    scale = first = np.where((spread := scales(points)) > 0, spread, 1.0)
+    force, last = np.zeros(scale.shape), np.full(len(lanes), np.nan)
+    for attempt in range(_ROUNDS):
+        stiffness = STIFFNESS * (10 if attempt else 1) / scale**2
+        targets = values + force / stiffness
+        pulled = np.broadcast_to(entries, scale.shape)
+        found, readings, value = Pull(objective, gauge, lanes, pulled, targets, stiffness).settle(
+            points
+        )
+        force, gaps = stiffness * (targets - readings), readings - values
+        scale = np.maximum(scales(found.point), 1e-30 * first)
+        is_met = (np.abs(gaps) < _MET * scale).all(axis=1)
+        # On an edge the scale shrinks with the gap, which therefore never looks small.
+        on_edge = (np.abs(gaps) < _MET * first).all(axis=1) & (np.abs(value - last) < 1e-7)
+        found.status[on_edge & ~is_met & (found.status == CONVERGED)] = BOUNDARY
+        found.value = value + np.where(is_met, dot(force, gaps), 0.0)
+        found.supremum = np.where(has_maximum(found), found.value, np.nan)
+        result.put(lanes[is_met | on_edge], found.take(is_met | on_edge))
+        if not (going := ~is_met & ~on_edge & has_maximum(found)).any():
+            break
+        lanes, points, last = lanes[going], found.point[going], value[going]
+        force, scale, first = force[going], scale[going], first[going]
+    return result
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Restriction(Null):
+    """The null that a function of the parameters is zero."""
+
+    of: Derived
+
+    def fit(self, solution: Solution, inputs: Inputs | None = None) -> Restricted:
+        gauge, size = Gauge(self.problem, self.of), self.of.layout.size
+        found = enforce(self.problem, solution, inputs, gauge, np.arange(size), np.zeros(size))
+        return Restricted(self.problem, found)
+
+    def residuals(self, thetas: np.ndarray) -> np.ndarray:
+        return self.of.values(thetas)
+
+    def jacobian(self, thetas: np.ndarray) -> np.ndarray:
+        return self.of.jacobian(thetas)
+
+    def covariance(self, solution: Solution, free: np.ndarray) -> np.ndarray:
+        return transform(gradients(self.problem, solution, free, self.of), free)

@@ -1,0 +1,81 @@
+"""Wald and profile intervals of one fit, as tables by name."""
+
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxlik.errors import ConvergenceWarning
+from jaxlik.inference.derived import Derived
+from jaxlik.inference.directions import has_maximum
+from jaxlik.inference.profile import Profile, profile_limits
+from jaxlik.inputs.checks import fraction, listing
+from jaxlik.likelihood.problem import Problem
+from jaxlik.solvers.verdict import Solution, explain
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def wald_limits(
+    estimates: np.ndarray, errors: np.ndarray, level: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The lower and upper limits, for arrays of any shape."""
+    from scipy.special import ndtri
+
+    reach = -ndtri((1 - fraction("level", level)) / 2) * errors
+    return estimates - reach, estimates + reach
+
+
+def wald_table(
+    names: Sequence[str],
+    estimates: np.ndarray,
+    errors: np.ndarray,
+    level: float,
+    may_be_zero: np.ndarray | bool,
+) -> "pd.DataFrame":
+    """Estimates with their errors, intervals and, where they `may_be_zero`, tests of that."""
+    import pandas as pd
+    from scipy.special import ndtr
+
+    z = np.full(len(errors), np.nan)
+    np.divide(estimates, errors, out=z, where=may_be_zero & (errors > 0))
+    lower, upper = wald_limits(estimates, errors, level)
+    columns = {"estimate": estimates, "se": errors, "z": z, "pvalue": 2 * ndtr(-np.abs(z))}
+    return pd.DataFrame(columns | {"lower": lower, "upper": upper}, index=list(names))
+
+
+def _complaints(
+    problem: Problem, solution: Solution, names: Sequence[str], profile: Profile
+) -> list[str]:
+    if not has_maximum(solution)[0]:
+        return [f"A profile needs a maximum to start from. {explain(solution, problem.names)}"]
+    complaints = []
+    if gain := profile.gain[0]:
+        pairs = zip(problem.names, profile.better[0], strict=True)
+        complaints.append(
+            f"Profiling found a better optimum: the log-likelihood is higher by {gain:.4g} at "
+            f"{listing((f'{name} = {value:.6g}' for name, value in pairs), 20)}. These limits are "
+            "measured from the lower one. Fit again from there, or with n_starts."
+        )
+    if (absent := np.isnan(profile.lower[0]) | np.isnan(profile.upper[0])).any():
+        complaints.append(
+            f"The profile of {listing(np.array(names, dtype=object)[absent])} could not be "
+            "followed to its limit, which is NaN: the other parameters had no smooth maximum along "
+            "it. If one of them has a bound, declare that with constraints=."
+        )
+    return complaints
+
+
+def profile_table(
+    problem: Problem, solution: Solution, level: float, of: Derived | None
+) -> "pd.DataFrame":
+    """Profile limits by name. A better optimum or a limit that was not found gives a warning."""
+    import pandas as pd
+
+    profile = profile_limits(problem, solution, fraction("level", level), of)
+    names = list((problem if of is None else of).names)
+    for complaint in _complaints(problem, solution, names, profile):
+        warnings.warn(complaint, ConvergenceWarning, stacklevel=3)
+    return pd.DataFrame({"lower": profile.lower[0], "upper": profile.upper[0]}, index=names)
