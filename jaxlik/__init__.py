@@ -25,10 +25,12 @@ from jaxlik.inputs.layout import coefficients
 from jaxlik.inputs.source import Samples
 from jaxlik.likelihood.mixture import mixture
 from jaxlik.model import Model
+from jaxlik.resampling.bootstrap import Bootstrap, bootstrap
 from jaxlik.resampling.significance import ResamplingTest, bootstrap_test, permutation_test
 from jaxlik.solvers.status import Status
 
 __all__ = [
+    "Bootstrap",
     "ConvergenceWarning",
     "Fit",
     "InputError",
@@ -38,6 +40,7 @@ __all__ = [
     "Status",
     "TestResult",
     "binary",
+    "bootstrap",
     "bootstrap_test",
     "coefficients",
     "compare",

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +38,7 @@ class Table:
     weights: np.ndarray | None = None
     clusters: np.ndarray | None = None
     weights_path: Path | None = None
+    clusters_path: Path | None = None
 
     @property
     def n_rows(self) -> int:
@@ -75,6 +76,23 @@ class Table:
         kept = self.kept[sample]
         return np.arange(self.sizes[sample]) if kept is None else kept
 
+    @property
+    def source_rows(self) -> np.ndarray:
+        """Each row's position in the source, whose samples are numbered through as well."""
+        starts = np.cumsum((0, *self.source_sizes))
+        return np.concatenate([starts[s] + self._positions(s) for s in range(len(self.sizes))])
+
+    def repeated(self, rows: np.ndarray) -> "Table":
+        """A weighted table written out as these rows, without its weights."""
+        return replace(
+            self,
+            columns=tuple(column[rows] if column.ndim else column for column in self.columns),
+            sizes=(len(rows),),
+            kept=(self._positions(0)[rows],),
+            weights=None,
+            clusters=None if self.clusters is None else self.clusters[rows],
+        )
+
     def describe_rows(self, rows: Sequence[int] | np.ndarray) -> str:
         """Name rows as the user would look them up."""
         if len(self.sizes) > 1:
@@ -86,8 +104,7 @@ class Table:
         if self.source.is_samples and _names_column(given):
             given = self.source.stacked(given, argument)
         column = _row_argument(self.source, given, argument, sum(self.source_sizes))
-        starts = np.cumsum((0, *self.source_sizes))
-        rows = np.concatenate([starts[s] + self._positions(s) for s in range(len(self.sizes))])
+        rows = self.source_rows
         if column.missing is not None and column.missing[rows].any():
             where = self.describe_rows(np.flatnonzero(column.missing[rows]))
             raise InputError(f"{argument} is missing in {where}. Fill in or drop those rows.")
@@ -184,7 +201,8 @@ def _row_argument(source: Source, given: Any, argument: str, n_rows: int) -> Col
     return column
 
 
-def _source_sizes(source: Source, columns: Mapping[Path, Column]) -> tuple[int, ...]:
+def count_rows(source: Source, columns: Mapping[Path, Column]) -> tuple[int, ...]:
+    """The number of rows in each sample, which these columns must agree on."""
     sizes = []
     for sample in range(len(source.shape.content) if source.is_samples else 1):
         lengths = {
@@ -203,6 +221,8 @@ def _source_sizes(source: Source, columns: Mapping[Path, Column]) -> tuple[int, 
         sizes.append(
             max(lengths.values()) if lengths else next((len(v) for v in unread if v.ndim), 1)
         )
+    if not all(sizes):
+        raise InputError("The data have no rows.")
     return tuple(sizes)
 
 
@@ -226,7 +246,7 @@ def read_table(
     """Check the given columns and copy them as the given types. Rows of weight zero are left out."""
     choice("missing", missing, ("raise", "drop"))
     columns = {path: source.column(path) for path in dtypes}
-    source_sizes = _source_sizes(source, columns)
+    source_sizes = count_rows(source, columns)
     given = {"weights": weights, "cluster": cluster}
     if source.is_samples and any(value is not None for value in given.values()):
         raise InputError("weights and cluster need one table. Stack the samples into one.")
@@ -264,10 +284,7 @@ def read_table(
         n if rows is None else len(rows) for n, rows in zip(source_sizes, kept, strict=True)
     )
     if not all(sizes):
-        cause = (
-            "have no rows" if sizes == source_sizes else "have no complete row of positive weight"
-        )
-        raise InputError(f"The data {cause}.")
+        raise InputError("The data have no complete row of positive weight.")
     copies = []
     for path, column in columns.items():
         rows = kept[source.sample_of(path)] if column.values.ndim else None
@@ -285,4 +302,5 @@ def read_table(
         None if weights is None else private_copy(extras["weights"].values[rows].astype(float)),
         None if cluster is None else _codes(extras["cluster"].values[rows]),
         source.find(weights, "weights") if weights is not None and _names_column(weights) else None,
+        source.find(cluster, "cluster") if _names_column(cluster) else None,
     )

@@ -79,7 +79,7 @@ class StatisticJob:
     """The engine's job for a JAX function of one replicate. Its one output is "values".
 
     Attributes:
-        replicate: A hashable function of `arrays`, the seed's words and an index, such as `Applied`.
+        replicate: A hashable function of `arrays`, seed words and an index, such as `Applied`.
         lane_bytes: The working memory of one replicate.
         identity: Gives the fingerprint. Only a checkpoint asks for it.
     """

@@ -279,11 +279,12 @@ class Refits:
             return {**self.summarise(solutions, inputs), "deferred": ~vouched}
 
     def _careful(self, arrays: Any, seed_words: Array, indices: np.ndarray) -> Any:
-        drawn = self.drawn(arrays[0], seed_words, indices)
+        return self.carefully(self.drawn(arrays[0], seed_words, indices), len(indices))
+
+    def carefully(self, drawn: Drawn, count: int) -> Mapping[str, np.ndarray]:
+        """The outputs for `count` data sets that are already drawn, by the safeguarded loop."""
         pairs = zip(self.targets, self._pilots, strict=True)
-        solutions = [
-            self._solve(target, centre, drawn, len(indices)) for target, (_, centre) in pairs
-        ]
+        solutions = [self._solve(target, centre, drawn, count) for target, (_, centre) in pairs]
         return self.summarise(solutions, [self._inputs(target, drawn) for target in self.targets])
 
     def stages(self) -> list[Stage]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from jaxlik.stats import median
 from jaxlik.tracing import rules
 from jaxlik.tracing.graph import Graph, Node, digest_of
 
@@ -105,6 +106,10 @@ def _node(equation: Any, inputs: tuple[int, ...]) -> Node | None:
     arity, function = rules.FUNCTIONS.get(name, (-1, None))
     if on_floats and arity == len(inputs) and file.startswith(_LIBRARIES):
         return Node(name, inputs, (), {}, stand_in=function, elementwise=True)
+    if on_floats and name == "median" and file.startswith(_LIBRARIES[0]):
+        shapes = [var.aval.shape for var in (*equation.invars, *equation.outvars)]
+        if [len(shape) for shape in shapes] == [1, 0] and equation.invars[0].aval.dtype == float:
+            return Node(name, inputs, (), {}, stand_in=median)
     if op == "jit":
         return None
     if op in _LOOPS:
@@ -154,6 +159,11 @@ def _sealed(graph: Graph) -> Graph:
         order.update({value: len(order) + k for k, value in enumerate(node.outputs)})
     graph.digest = digest_of(*parts, *(graph.constants.get(v, order.get(v)) for v in graph.outputs))
     return graph
+
+
+def signature(node: Node, without: Sequence[str]) -> list[Any]:
+    """A node's parameters, but for some, in a form that can be compared with another's."""
+    return [_describe(Graph(), p, False) for key, p in node.params.items() if key not in without]
 
 
 def _describe(graph: Graph, param: Any, hidden: bool) -> Any:

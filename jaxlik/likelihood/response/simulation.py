@@ -61,31 +61,23 @@ class Simulator:
         return table.rebuild(replaced=new)
 
 
-def _unweighted(problem: Problem) -> Problem:
+def unweighted(problem: Problem, purpose: str = "Simulating") -> Problem:
     """The problem with each row repeated as often as its weight says."""
     table, weights = problem.table, problem.table.weights
     if weights is None:
         return problem
     if (fractional := np.flatnonzero(weights != np.round(weights))).size:
         raise InputError(
-            "Simulating from a weighted fit draws w rows for a row of weight w, but the weights "
-            f"are not whole numbers in {table.describe_rows(fractional)}. Resample cases instead."
+            f"{purpose} needs w rows for a row of weight w, but the weights are not whole numbers "
+            f"in {table.describe_rows(fractional)}. Resample cases instead."
         )
     if weights.sum() > MOST_WEIGHTED_ROWS:
         raise InputError(
-            f"Simulating from this fit would draw {weights.sum():,.0f} rows, the sum of its "
+            f"{purpose} would need {weights.sum():,.0f} rows for this fit, the sum of its "
             f"weights; the limit is {MOST_WEIGHTED_ROWS:,}. Resample cases instead."
         )
     rows = np.repeat(np.arange(table.n_rows), weights.astype(int))
-    repeated = replace(
-        table,
-        columns=tuple(column[rows] if column.ndim else column for column in table.columns),
-        sizes=(len(rows),),
-        kept=(rows if table.kept[0] is None else table.kept[0][rows],),
-        weights=None,
-        clusters=None if table.clusters is None else table.clusters[rows],
-    )
-    return replace(problem, reading=problem.reading.resized(len(rows)), table=repeated)
+    return replace(problem, reading=problem.reading.resized(len(rows)), table=table.repeated(rows))
 
 
 def simulator(problem: Problem, point: np.ndarray) -> Simulator:
@@ -96,7 +88,7 @@ def simulator(problem: Problem, point: np.ndarray) -> Simulator:
     """
     require_expectation(problem, "Simulating")
     theta = problem.theta(np.asarray(point, float))
-    drawn = _unweighted(problem)
+    drawn = unweighted(problem)
     if problem.declared.simulator is not None:
         custom, drawn = custom_draw(drawn)
         impl, _, code = custom.traits

@@ -1,0 +1,7 @@
+"""The bootstrap of a fit or of a statistic."""
+
+from jaxlik.resampling.bootstrap.calls import bootstrap, bootstrap_limits
+from jaxlik.resampling.bootstrap.intervals import METHODS
+from jaxlik.resampling.bootstrap.result import Bootstrap
+
+__all__ = ["METHODS", "Bootstrap", "bootstrap", "bootstrap_limits"]

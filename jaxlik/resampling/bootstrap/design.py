@@ -1,0 +1,216 @@
+"""What a bootstrap draws: the scheme that suits its options, and the units that it draws."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxlik.errors import InputError
+from jaxlik.inputs.checks import choice
+from jaxlik.inputs.layout import Path
+from jaxlik.inputs.table import Table
+from jaxlik.resampling.bootstrap import schemes
+from jaxlik.resampling.bootstrap.blocks import block_length
+from jaxlik.resampling.bootstrap.schemes import Groups
+from jaxlik.tracing.graph import digest_of
+
+KINDS = ("cases", "parametric", "bayesian", "block", "stationary")
+MOST_REPEATED_ROWS = 10_000_000
+_MOST_MULTINOMIAL_CELLS = 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The user's options that say how to resample."""
+
+    kind: str | None = None
+    strata: Any = None
+    cluster: Any = None
+    block_length: Any = None
+
+    def __post_init__(self) -> None:
+        if self.kind is not None:
+            choice("kind", self.kind, KINDS)
+        if self.block_length is not None and not self.in_blocks:
+            raise InputError("block_length needs kind='block' or kind='stationary'.")
+        if self.kind == "parametric" and not (self.strata is None and self.cluster is None):
+            raise InputError(
+                "kind='parametric' keeps every row and draws new responses, so strata and "
+                "cluster do not apply. Leave them out, or resample cases."
+            )
+
+    @property
+    def in_blocks(self) -> bool:
+        return self.kind in ("block", "stationary")
+
+
+def is_whole(weights: np.ndarray) -> bool:
+    """Whether these weights can be written out as repeated rows."""
+    return bool((weights == np.round(weights)).all() and weights.sum() <= MOST_REPEATED_ROWS)
+
+
+def repeats(table: Table, purpose: str) -> np.ndarray:
+    """The row numbers of a weighted table, each as often as its weight says."""
+    assert table.weights is not None
+    if not is_whole(table.weights):
+        raise InputError(
+            f"{purpose} writes a row of weight w out w times, so the weights must be whole "
+            f"numbers that sum to at most {MOST_REPEATED_ROWS:,}. Try kind='bayesian'."
+        )
+    return np.repeat(np.arange(table.n_rows, dtype=np.int32), table.weights.astype(int))
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """A table's rows as units within strata.
+
+    Attributes:
+        strata: The units by stratum. Independent samples are strata too.
+        clusters: The rows by cluster, if the units are clusters.
+        cluster_path: The column that names the clusters, if one does.
+        labels: The positions of columns that merely tell clusters apart. They stay in their
+            places, so that a cluster drawn twice counts as two.
+        length: Of a block.
+    """
+
+    kind: str
+    table: Table
+    strata: Groups
+    clusters: Groups | None = None
+    cluster_path: Path | None = None
+    labels: tuple[int, ...] = ()
+    length: float | None = None
+
+    @classmethod
+    def of(cls, table: Table, request: Request) -> "Design":
+        """Check a request against a table, whose own clusters apply unless others are given."""
+        codes = np.repeat(np.arange(len(table.sizes)), table.sizes)
+        if request.strata is not None:
+            pairs = table.labels(request.strata, "strata") + table.n_rows * codes
+            codes = np.unique(pairs, return_inverse=True)[1]
+        members, path = table.clusters, table.clusters_path
+        if (given := request.cluster) is not None:
+            members = table.labels(given, "cluster")
+            is_named = isinstance(given, str | int) and not table.source.is_samples
+            path = table.source.find(given, "cluster") if is_named else None
+        clusters = None if members is None else Groups.of(members)
+        if clusters is not None:
+            if request.in_blocks:
+                raise InputError(
+                    "Blocks cannot go with clusters. Draw whole clusters with kind='cases', or "
+                    "leave out cluster and draw blocks within each series with strata=."
+                )
+            if len(astray := np.flatnonzero(codes != codes[clusters.firsts][members])):
+                raise InputError(
+                    "Each cluster must lie within one stratum and one sample, but that of "
+                    f"{table.describe_rows(astray[:1])} does not. If labels start again in each "
+                    "stratum, make them unique."
+                )
+            codes = codes[clusters.firsts]
+        design = cls(request.kind or "cases", table, Groups.of(codes), clusters, path)
+        if design.kind != "parametric" and (np.round(design.totals) < 2).all():
+            raise InputError(
+                f"There is only one {design.unit} to draw from"
+                + (" in each stratum" if len(design.totals) > 1 else "")
+                + ", so every resample would be the same."
+                + ("" if design.weights is None else " Weight w means w identical rows.")
+            )
+        if request.in_blocks:
+            length = block_length(request.block_length, design.kind, table, design.strata)
+            return replace(design, length=length)
+        return design
+
+    @property
+    def unit(self) -> str:
+        return "row" if self.clusters is None else "cluster"
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """How many identical units each stands for."""
+        return self.table.weights if self.clusters is None else None
+
+    @property
+    def totals(self) -> np.ndarray:
+        """The number of units in each stratum."""
+        return np.bincount(self.strata.codes, self.weights)
+
+    @cached_property
+    def is_ragged(self) -> bool:
+        """Whether resamples differ in their number of rows."""
+        if self.clusters is None:
+            return False
+        sizes = self.clusters.sizes
+        return bool((sizes != sizes[self.strata.firsts][self.strata.codes]).any())
+
+    @cached_property
+    def drawing(self) -> tuple[Any, Any]:
+        """The scheme, and its arrays."""
+        strata, weights, n = self.strata, self.weights, len(self.strata.codes)
+        if self.kind == "bayesian":
+            return schemes.Dirichlet(n), schemes.Dirichlet.arrays(strata, weights)
+        if self.length is not None:
+            blocks: Any = schemes.MovingBlocks if self.kind == "block" else schemes.Stationary
+            return blocks(n), blocks.arrays(strata, self.length)
+        if weights is None:
+            return _cases(strata)
+        if is_whole(weights) and weights.sum() <= max(20_000, 16 * n):
+            rows = repeats(self.table, "Resampling")
+            inner, arrays = _cases(Groups.of(strata.codes[rows]))
+            return schemes.Repeated(n, inner), (arrays, rows)
+        if len(strata.sizes) * int(strata.sizes.max()) > max(_MOST_MULTINOMIAL_CELLS, 4 * n):
+            raise InputError(
+                "These strata are too many and too uneven for weights that are large or "
+                "fractional. Merge the small strata, or use kind='bayesian'."
+            )
+        return schemes.Multinomial(), schemes.Multinomial.arrays(strata, weights)
+
+    def exposure(self, leverages: np.ndarray) -> np.ndarray:
+        """For each row, the leverage of all that may leave a resample together with it."""
+        if self.clusters is not None:
+            weighted = leverages * (1 if self.table.weights is None else self.table.weights)
+            return np.bincount(self.clusters.codes, weighted)[self.clusters.codes]
+        if self.length is None:
+            return leverages
+        sums = np.concatenate([[0], np.cumsum(leverages[self.strata.order], dtype=float)])
+        places = self.strata.starts[self.strata.codes] + self.strata.ranks
+        reach = int(self.length)
+        return sums[np.minimum(places + reach + 1, len(places))] - sums[(places - reach).clip(0)]
+
+    def fingerprint(self) -> dict[str, str]:
+        """Identify the data and the scheme, for a checkpoint."""
+        members = None if self.clusters is None else self.clusters.codes
+        length = None if self.length is None else float(self.length)
+        scheme = digest_of(self.kind, self.strata.codes, members, length)
+        return {"data": self.table.digest, "scheme": scheme}
+
+    def facts(self) -> dict[str, Any]:
+        """What a summary says of the design."""
+        facts: dict[str, Any] = {}
+        if len(self.strata.sizes) > 1:
+            is_stratified = len(self.strata.sizes) > len(self.table.sizes)
+            facts["Strata" if is_stratified else "Samples"] = len(self.strata.sizes)
+        if self.clusters is not None:
+            facts["Clusters"] = len(self.clusters.sizes)
+        if self.length is not None:
+            facts["Block length" if self.kind == "block" else "Mean block length"] = self.length
+        return facts
+
+    def notes(self) -> list[str]:
+        """What a reader should know about the design."""
+        notes = []
+        if lone := np.count_nonzero(np.round(self.totals) < 2):
+            notes.append(f"Strata with only one {self.unit}, which add no variance: {lone:,}.")
+        if self.kind == "cases" and self.weights is not None and (self.weights % 1).any():
+            drawn = np.maximum(1, np.round(self.totals)).sum()
+            notes.append(
+                f"The weights sum to {self.weights.sum():,.6g}, so each resample has "
+                f"{drawn:,.0f} rows, drawn in proportion to them."
+            )
+        return notes
+
+
+def _cases(strata: Groups) -> tuple[schemes.Picking, Any]:
+    if len(strata.sizes) == 1:
+        return schemes.Cases(len(strata.codes)), None
+    return schemes.Stratified(len(strata.codes)), schemes.Ranges.of(strata)

@@ -1,0 +1,181 @@
+"""One compiled graph for data sets of many sizes.
+
+The function is traced for each size, which costs far less than compiling it. Where that trace has
+the operations of the trace for a larger size, and differs only in lengths and in constants such as
+the divisor of a mean, the larger graph can stand in: it takes those constants as arguments, and
+every operation along the rows is masked. Whatever has no rule here is compiled for its own size.
+"""
+
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlik.errors import InputError
+from jaxlik.tracing.capture import signature
+from jaxlik.tracing.graph import Graph, Node, digest_of
+from jaxlik.tracing.reading import Reading
+
+Axes = dict[int, tuple[int, ...]]  # for each value, its axes that run over rows
+
+_LENGTHS = ("shape", "new_sizes", "limit_indices", "slice_sizes")
+_CARRYING = "broadcast_in_dim dynamic_slice gather iota slice squeeze stack transpose".split()  # noqa: SIM905
+_NEUTRAL = {
+    **dict.fromkeys(["reduce_sum", "reduce_or", "cumsum", "scatter-add", "dot_general"], 0),
+    **dict.fromkeys(["reduce_prod", "reduce_and", "cumprod"], 1),
+    **dict.fromkeys(["reduce_max", "argmax", "cummax", "cumlogsumexp", "scatter-max"], -np.inf),
+    **dict.fromkeys(["reduce_min", "argmin", "cummin", "scatter-min"], np.inf),
+}
+
+
+class _NoRule(Exception):
+    """The graph cannot be padded."""
+
+
+def _masked(axes: tuple[int, ...], fill: float, x: Array, size: Array) -> Array:
+    if np.isinf(fill) and not jnp.issubdtype(x.dtype, jnp.floating):
+        limits = (
+            (False, True) if x.dtype == bool else (jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
+        )
+        fill = limits[fill > 0]
+    for axis in axes:
+        x = jnp.where(lax.broadcasted_iota(int, x.shape, axis) < size, x, jnp.array(fill, x.dtype))
+    return x
+
+
+def _median(x: Array, size: Array) -> Array:
+    from jaxlik.stats import quantile
+
+    is_real = jnp.arange(len(x)) < size
+    # The padding falls evenly on both sides, or else one more below.
+    filled = jnp.where(is_real, x, jnp.where((len(x) - jnp.arange(len(x))) % 2, -jnp.inf, jnp.inf))
+    below = (len(x) - size + 1) // 2
+    ranks = below + jnp.stack([(size - 1) // 2, size // 2])
+    return quantile(filled, ranks / (len(x) - 1), method="nearest").mean()
+
+
+def _is_elementwise(node: Node) -> bool:
+    return node.elementwise or (
+        node.body is not None
+        and all(_is_elementwise(inner) for inner in node.body.nodes)
+        and not any(np.ndim(constant) for constant in node.body.constants.values())
+    )
+
+
+def _fills(graph: Graph, node: Node, axes: Axes) -> dict[int, float]:
+    """What the padding must hold, by operand, for an operation to be right in the real rows."""
+    op, params, rows = node.op, node.params, axes[node.inputs[0]] if node.inputs else ()
+    if _is_elementwise(node) or op in _CARRYING or op == "median":
+        return {}
+    if op == "dot_general":
+        return {0: 0, 1: 0}
+    if op in _NEUTRAL:
+        return {2 if op.startswith("scatter") else 0: _NEUTRAL[op]}
+    if op == "sort" and len(node.inputs) == 1:
+        is_float = jnp.issubdtype(graph.types[node.inputs[0]].dtype, jnp.floating)
+        return {0: np.nan if is_float else np.inf}
+    if op == "reshape" and params["dimensions"] is None:
+        before, after = (graph.shape(v[0]) for v in (node.inputs, node.outputs))
+        if [n for n in before if n != 1] == [n for n in after if n != 1]:
+            return {}
+    if op == "concatenate" and all(params["dimension"] not in axes[v] for v in node.inputs):
+        return {}
+    if op in ("split", "unstack") and params["axis"] not in rows:
+        return {}
+    raise _NoRule
+
+
+def _row_axes(large: Graph, small: Graph, capacity: int, size: int) -> Axes:
+    """Where two traces differ in length, given that they differ in nothing else but constants."""
+
+    def outline(graph: Graph) -> list[Any]:
+        nodes = ((n.op, n.inputs, n.outputs, signature(n, _LENGTHS)) for n in graph.nodes)
+        return [graph.inputs, graph.outputs, *nodes]
+
+    if outline(large) != outline(small):
+        raise _NoRule
+    axes: Axes = {}
+    for value in {*large.outputs, *(v for n in large.nodes for v in n.inputs + n.outputs)}:
+        if len(large.shape(value)) != len(small.shape(value)):
+            raise _NoRule
+        pairs = list(zip(large.shape(value), small.shape(value), strict=True))
+        axes[value] = tuple(k for k, pair in enumerate(pairs) if pair[0] != pair[1])
+        if any(pairs[k] != (capacity, size) or value in large.constants for k in axes[value]):
+            raise _NoRule
+    return axes
+
+
+class Padding:
+    """A function of up to `capacity` rows.
+
+    Attributes:
+        graph: Takes the usual arguments, padded, and then the `extras` for the real size. Entries
+            of a result by row that belong to the padding are zero.
+    """
+
+    def __init__(self, reading: Reading, capacity: int, probes: tuple[int, ...]) -> None:
+        self._reading, self._capacity = reading, capacity
+        large = self._large = reading.resized(capacity).graph
+        smalls = [reading.resized(size).graph for size in probes]
+        pairs = zip(smalls, probes, strict=True)
+        self._axes, *_ = [_row_axes(large, small, capacity, size) for small, size in pairs]
+        self._varying = sorted({value for small in smalls for value in self._differing(small)})
+        self._extras: dict[int, list[np.ndarray] | None] = {}
+        self.graph = self._masked_graph()
+
+    def _differing(self, small: Graph) -> set[int]:
+        constants = ((v, c) for v, c in self._large.constants.items() if v in self._axes)
+        return {v for v, c in constants if digest_of(c) != digest_of(small.constants[v])}
+
+    def _masked_graph(self) -> Graph:
+        large, axes = self._large, self._axes
+        types, nodes = [*large.types, jax.ShapeDtypeStruct((), np.int64)], []
+        size = len(types) - 1
+
+        def mask(value: int, fill: float) -> int:
+            if not axes[value]:
+                return value
+            types.append(types[value])
+            run = partial(_masked, axes[value], fill)
+            nodes.append(Node("mask", (value, size), (len(types) - 1,), {}, stand_in=run))
+            return len(types) - 1
+
+        for node in large.nodes:
+            if any(axes[value] for value in node.inputs + node.outputs):
+                fills = _fills(large, node, axes)
+                inputs = (mask(v, fills[k]) if k in fills else v for k, v in enumerate(node.inputs))
+                node = node._replace(inputs=tuple(inputs))
+                if node.op == "median":
+                    node = node._replace(inputs=(*node.inputs, size), stand_in=_median)
+            nodes.append(node)
+        outputs = tuple(mask(value, 0) for value in large.outputs)
+        constants = {v: c for v, c in large.constants.items() if v not in self._varying}
+        digest = digest_of("padded", large.digest, self._varying, sorted(axes.items()))
+        arguments = (*large.inputs, size, *self._varying)
+        return Graph(nodes, types, constants, arguments, outputs, digest, large.token)
+
+    def extras(self, size: int) -> list[np.ndarray] | None:
+        """The graph's last arguments for this size; None if the function is another one there."""
+        if size not in self._extras:
+            small = self._reading.resized(size).graph
+            try:
+                fits = _row_axes(self._large, small, self._capacity, size) == self._axes
+            except _NoRule:
+                fits = False
+            if fits and self._differing(small) <= set(self._varying):
+                self._extras[size] = [np.array(size), *(small.constants[v] for v in self._varying)]
+            else:
+                self._extras[size] = None
+        return self._extras[size]
+
+
+@lru_cache(maxsize=32)
+def padding(reading: Reading, capacity: int, usual: int) -> Padding | None:
+    """The padded form of a function of one table that usually has fewer rows, if it has one."""
+    try:
+        return Padding(reading, capacity, (usual, capacity - 1, capacity - 2))
+    except (_NoRule, InputError):
+        return None

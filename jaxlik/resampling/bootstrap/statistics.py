@@ -1,0 +1,244 @@
+"""The bootstrap of a statistic."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlik import engine
+from jaxlik.errors import InputError
+from jaxlik.inputs.layout import Layout, Leaf
+from jaxlik.inputs.source import Source
+from jaxlik.inputs.table import Table, read_table
+from jaxlik.resampling.bootstrap import audit
+from jaxlik.resampling.bootstrap.acceleration import from_jackknife
+from jaxlik.resampling.bootstrap.design import Design, Request
+from jaxlik.resampling.bootstrap.ragged import SelectionJob, batches, merged
+from jaxlik.resampling.bootstrap.resamples import (
+    Arrays,
+    Gathered,
+    Selection,
+    arrays_of,
+    cluster_rows,
+    drawn_units,
+    inner_keys,
+    row_weights,
+    sample_of,
+)
+from jaxlik.resampling.results import value_codes
+from jaxlik.resampling.statistic import StatisticJob, evaluate, observe, working_bytes
+from jaxlik.tracing.compiler import is_small, quick_jit
+from jaxlik.tracing.graph import Graph
+from jaxlik.tracing.reading import Reading, read, trace
+
+NESTED_RESAMPLES = 100
+_ROLE = "The statistic"
+
+
+@lru_cache(maxsize=256)
+def _taking_weights(statistic: Any, is_samples: bool) -> Callable[[Any, Any], Any]:
+    return lambda weights, data: statistic(
+        data, weights=tuple(weights.values()) if is_samples else weights[0]
+    )
+
+
+def _read_weighted(statistic: Any, source: Source, missing: str) -> tuple[Reading, Table]:
+    """Trace `statistic(data, weights=...)`. The graph takes the weights where theta would be."""
+    if "weights" not in inspect.signature(statistic).parameters:
+        raise InputError(
+            "kind='bayesian' gives each row a random weight, so the statistic needs an argument "
+            "named weights, as in lambda x, weights: jnp.average(x, weights=weights)."
+        )
+
+    def layout(sizes: tuple[int, ...]) -> Layout:
+        return Layout(tuple(Leaf((k,), (n,), None, sum(sizes[:k])) for k, n in enumerate(sizes)))
+
+    function = _taking_weights(statistic, source.is_samples)
+    reading = trace(function, source, _ROLE, layout(read_table(source, {}).sizes))
+    dtypes = {path: kind[1] for path, kind in reading.looked_up if kind is not None}
+    table = read_table(source, {path: dtypes[path] for path in reading.paths}, missing=missing)
+    if table.n_dropped:
+        reading = replace(reading, call=replace(reading.call, params=layout(table.sizes)))
+        reading = reading.resized({path: table.sizes[source.sample_of(path)] for path in dtypes})
+    if not reading.graph.downstream(reading.graph.inputs[:1]).issuperset(reading.graph.outputs):
+        raise InputError(f"{_ROLE} ignores its weights, so every replicate would be the same.")
+    return reading, table
+
+
+@dataclass(frozen=True)
+class _Weighted:
+    """A resample as weights, followed by the columns as they are."""
+
+    scheme: Any
+
+    def arguments(self, arrays: Arrays, drawn: Array) -> tuple[Array, ...]:
+        return row_weights(self.scheme, arrays, drawn), *arrays.columns
+
+
+def _spread(values: Any, xp: Any) -> Any:
+    """The standard deviation along the last axis but one, of the values that are finite."""
+    is_finite = xp.isfinite(values)
+    count, values = is_finite.sum(axis=-2, keepdims=True), xp.where(is_finite, values, 0)
+    shifts = xp.where(is_finite, values - values.sum(axis=-2, keepdims=True) / count, 0)
+    return xp.sqrt(((shifts * shifts).sum(axis=-2, keepdims=True) / (count - 1))[..., 0, :])
+
+
+@dataclass(frozen=True)
+class _Replicate:
+    """The statistic of one resample or, if `nested`, its standard error there."""
+
+    graph: Graph
+    form: Gathered | _Weighted
+    nested: int
+
+    def __call__(self, arrays: Arrays, seed_words: Array, index: Array) -> Array:
+        scheme, key = self.form.scheme, engine.replicate_key(seed_words, index)
+        drawn = scheme.draw(key, arrays.scheme)
+
+        def value(drawn: Array) -> Array:
+            return self.graph(*self.form.arguments(arrays, drawn))[0]
+
+        if not self.nested:
+            return value(drawn)
+        keys = inner_keys(key, self.nested)
+        return _spread(lax.map(lambda k: value(scheme.redraw(k, arrays.scheme, drawn)), keys), jnp)
+
+
+@lru_cache(maxsize=1024)
+def _over_lanes(graph: Graph, is_rare: bool) -> tuple[Callable[..., Any], int]:
+    """A graph compiled for a fixed number of data sets, and that number."""
+    width = engine.lanes_for(working_bytes(graph), most=4 if is_rare else 64)
+    compile_ = quick_jit if is_rare and is_small(working_bytes(graph) // 8) else jax.jit
+    return compile_(jax.vmap(lambda *arguments: graph(*arguments)[0])), width
+
+
+def _apply(graph: Graph, columns: tuple[np.ndarray, ...], is_rare: bool) -> np.ndarray:
+    (kernel, width), count = _over_lanes(graph, is_rare), len(columns[0])
+    pieces = []
+    for first in range(0, count, width):
+        lanes: Any = slice(first, first + width)
+        if first + width > count:
+            lanes = np.minimum(np.arange(first, first + width), count - 1)
+        pieces.append(kernel(*(column[lanes] for column in columns)))
+    return np.concatenate(pieces)[:count]
+
+
+@dataclass(frozen=True, eq=False)
+class Statistic:
+    """A statistic, and how its data are resampled."""
+
+    reading: Reading
+    design: Design
+    estimate: np.ndarray
+
+    noun: ClassVar[str] = "a statistic"
+    advice: ClassVar[str] = (
+        "The statistic is not finite on any resample. Does it need distinct rows?"
+    )
+    precision: ClassVar[float] = 1e-10
+
+    @classmethod
+    def of(cls, statistic: Any, data: Any, request: Request, missing: str) -> "Statistic":
+        if request.kind == "parametric":
+            raise InputError(
+                "kind='parametric' draws from a fitted model. Pass a fit whose model has a "
+                "response or a simulator, with of= for any function of its parameters."
+            )
+        leading: tuple[np.ndarray, ...] = ()
+        if request.kind == "bayesian":
+            reading, table = _read_weighted(statistic, Source(data), missing)
+            leading = (np.ones(table.n_rows),)
+        else:
+            reading, table = read(statistic, Source(data), _ROLE, missing=missing)
+        estimate, design = observe(reading, table, *leading), Design.of(table, request)
+        if np.isinf(estimate).any():
+            raise InputError(f"{_ROLE} is infinite on the data themselves.")
+        if leading:
+            return cls(reading, design, estimate)
+
+        def on_columns(columns: tuple[np.ndarray, ...]) -> np.ndarray:
+            return evaluate(reading.graph, *columns)
+
+        held = audit.holds_rows(reading, table.sizes)
+        if held is not None and audit.depends_on_order(design, on_columns, estimate):
+            audit.refuse_outside_rows(reading, held)
+        return cls(reading, audit.with_labels(design, reading, on_columns), estimate)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.reading.output.names
+
+    def _on_selection(self, selection: Selection, pad: bool = True) -> dict[str, np.ndarray]:
+        if self.design.kind == "bayesian":
+            return {"values": self._on_weights(selection)}
+        parts: list[Any] = []
+        for batch in batches(self.reading, self.design, selection, pad=pad):
+            if batch.graph.shape(batch.graph.outputs[0]) != self.estimate.shape:
+                raise InputError(
+                    f"{_ROLE} returns more values when there are more rows, but resamples of "
+                    "unequal clusters differ in size. Return a fixed number of values."
+                )
+            values = _apply(batch.graph, batch.columns, is_rare=pad and not batch.is_padded)
+            parts.append((batch.lanes, {"values": values}))
+        return merged(parts)
+
+    def _on_weights(self, selection: Selection) -> np.ndarray:
+        table = self.design.table
+        each = np.split(selection.rows, np.cumsum(selection.sizes.sum(axis=1))[:-1])
+        weights = (np.bincount(rows, minlength=table.n_rows).astype(float) for rows in each)
+        return np.array([evaluate(self.reading.graph, w, *table.columns) for w in weights])
+
+    @np.errstate(all="ignore")
+    def _ragged(self, nested: int, seed_words: Any, indices: np.ndarray) -> dict[str, np.ndarray]:
+        drawn = drawn_units(self.design, seed_words, indices, nested)
+        outputs = self._on_selection(cluster_rows(self.design, drawn.reshape(-1, drawn.shape[-1])))
+        if not nested:
+            return outputs
+        return {"values": _spread(outputs["values"].reshape(len(indices), nested, -1), np)}
+
+    def _fingerprint(self, nested: int) -> dict[str, str]:
+        return {**self.design.fingerprint(), "statistic": f"{self.reading.graph.digest}/{nested}"}
+
+    def _job(self, nested: int) -> engine.Job:
+        design, graph = self.design, self.reading.graph
+        identity, is_weighted = partial(self._fingerprint, nested), design.kind == "bayesian"
+        if design.is_ragged and not is_weighted:
+            return SelectionJob(design, partial(self._ragged, nested), identity, max(1, nested))
+        form = _Weighted(design.drawing[0]) if is_weighted else Gathered.of(design)
+        lane_bytes = working_bytes(graph) + 8 * (design.table.n_rows + nested * len(self.estimate))
+        arrays = arrays_of(design, with_columns=True)
+        return StatisticJob(_Replicate(graph, form, nested), arrays, lane_bytes, identity)
+
+    def run(self, count: int, options: engine.Options) -> engine.Replicates:
+        """The replicates' "values" and "status"."""
+        done = engine.run(self._job(0), count, options, label="resamples")
+        values = done.outputs["values"]
+        return replace(done, outputs={"values": values, "status": value_codes(values)})
+
+    def errors(self, count: int, options: engine.Options) -> np.ndarray:
+        """Each replicate's standard error, from resamples of its resample."""
+        job = self._job(NESTED_RESAMPLES)
+        return engine.run(job, count, options, label="nested bootstraps").outputs["values"]
+
+    def own_error(self, bootstrap_se: np.ndarray) -> np.ndarray:
+        """The estimate's standard error, of the kind that `errors` gives."""
+        return bootstrap_se
+
+    def acceleration(self, progress: bool | None) -> np.ndarray:
+        """BCa's acceleration, or NaN if the statistic works for one number of rows only."""
+        apply: Callable[[Selection], Mapping[str, np.ndarray]] = partial(
+            self._on_selection, pad=self.design.is_ragged or len(self.design.strata.sizes) > 2
+        )
+        try:
+            return from_jackknife(self.design, self.estimate, apply, progress)
+        except InputError:
+            return np.full(len(self.estimate), np.nan)
+
+    def sample(self, seed_words: Any, index: int) -> Any:
+        return sample_of(self.design, seed_words, index)
