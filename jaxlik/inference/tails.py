@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-ALTERNATIVES = ("two-sided", "greater", "less")
 _CHUNK_CELLS = 2**20
 
 

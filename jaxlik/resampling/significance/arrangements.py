@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from operator import getitem
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,10 +15,10 @@ from jaxlik.inference.signs import Signs
 from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import column_name
 from jaxlik.inputs.table import Table
+from jaxlik.resampling.significance.data_sets import DataSets
 from jaxlik.resampling.significance.orders import orders
 from jaxlik.resampling.significance.selection import Cells
 from jaxlik.solvers.refit import Drawn, Draws
-from jaxlik.tracing.graph import digest_of
 
 
 def _take(column: Array, rows: Array) -> Array:
@@ -61,43 +60,11 @@ def _in_cells(new: Array, old: Array, mask: Array | None) -> Array:
     return new if mask is None else jnp.where(mask[None], new, old)
 
 
-@partial(jax.jit, static_argnums=0)
-def _one(draw: Any, arrays: Any, seed_words: Array, index: Array) -> tuple[Array, ...]:
-    return draw(arrays, seed_words, index)[0]
-
-
-@dataclass(frozen=True, eq=False)
-class Arrangements:
-    """The data sets of a test. `draws.limit` is their number if they are all listed.
-
-    Attributes:
-        description: What is done to the data, in a few words.
-    """
-
-    table: Table
-    draws: Draws
-    description: str
-
-    @property
-    def digest(self) -> str:
-        return digest_of(self.draws.draw, self.draws.paths, *jax.tree.leaves(self.draws.arrays))
-
-    def columns(self, seed_words: np.ndarray, index: int) -> dict[Path, np.ndarray]:
-        """The columns that are new in one data set, of those that the table holds."""
-        drawn = _one(self.draws.draw, self.draws.arrays, seed_words, index)
-        pairs = zip(self.draws.paths, drawn, strict=True)
-        return {path: np.asarray(column) for path, column in pairs if path in self.table.paths}
-
-    def sample(self, seed_words: np.ndarray, index: int) -> Any:
-        """One data set, nested as the user's data are."""
-        table, draw = self.table, self.draws.draw
-        new = self.columns(seed_words, index)
-        if table.weights_path is not None:
-            new.setdefault(table.weights_path, np.ones(table.n_rows, int))
-        if isinstance(draw, _Split):
-            rows = np.asarray(draw.order(self.draws.arrays[0], seed_words, index))
-            new = _unread_rows(table, rows) | new
-        return table.rebuild(replaced=new)
+class _Splits(DataSets):
+    def _replaced(self, seed_words: np.ndarray, index: int) -> dict[Path, np.ndarray]:
+        draw: Any = self.draws.draw
+        rows = np.asarray(draw.order(self.draws.arrays[0], seed_words, index))
+        return _unread_rows(self.table, rows) | self.columns(seed_words, index)
 
 
 def _unread_rows(table: Table, rows: np.ndarray) -> dict[Path, np.ndarray]:
@@ -130,14 +97,14 @@ def _within(strata: np.ndarray | None) -> str:
     return "" if strata is None else f" within {strata.max() + 1:,} strata"
 
 
-def shuffled(table: Table, columns: Masked, strata: np.ndarray | None, limit: int) -> Arrangements:
+def shuffled(table: Table, columns: Masked, strata: np.ndarray | None, limit: int) -> DataSets:
     """Shuffle these columns together, leaving the others in place."""
     order, arrays, count = orders(_values(columns), strata, limit, deals_rows=False)
     draws = Draws(_Shuffle(order), (arrays, tuple(columns.values())), tuple(columns), limit=count)
-    return Arrangements(table, draws, f"shuffles{_within(strata)}")
+    return DataSets(table, draws, f"shuffles{_within(strata)}")
 
 
-def flipped(table: Table, columns: Masked, limit: int) -> Arrangements:
+def flipped(table: Table, columns: Masked, limit: int) -> DataSets:
     """Give each row of these columns a sign of its own."""
     for path, (column, _) in columns.items():
         if column.dtype == bool:
@@ -148,12 +115,12 @@ def flipped(table: Table, columns: Masked, limit: int) -> Arrangements:
     matters = np.any([x.reshape(len(x), -1).any(axis=1) for x in _values(columns)], axis=0)
     signs, arrays, count = Signs.of(matters, limit)
     draws = Draws(_Flip(signs), (arrays, tuple(columns.values())), tuple(columns), limit=count)
-    return Arrangements(table, draws, "sign flips")
+    return DataSets(table, draws, "sign flips")
 
 
 def split(
     table: Table, names: Sequence[Path], strata: np.ndarray | None, limit: int, *, ordered: bool
-) -> Arrangements:
+) -> DataSets:
     """Pool the samples' columns of these names and split them again.
 
     If `ordered`, each order of the rows within a sample is an arrangement of its own.
@@ -164,4 +131,4 @@ def split(
     order, arrays, count = orders([labels], strata, limit, deals_rows=True)
     paths = tuple((sample, *name) for sample in samples for name in names)
     draws = Draws(_Split(order, table.sizes), (arrays, pooled), paths, limit=count)
-    return Arrangements(table, draws, f"splits of {len(samples)} samples{_within(strata)}")
+    return _Splits(table, draws, f"splits of {len(samples)} samples{_within(strata)}")

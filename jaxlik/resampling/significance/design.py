@@ -11,12 +11,13 @@ from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import Source, column_name
 from jaxlik.inputs.table import Table
 from jaxlik.resampling.significance.arrangements import (
-    Arrangements,
+    Masked,
     flipped,
     masked,
     shuffled,
     split,
 )
+from jaxlik.resampling.significance.data_sets import DataSets
 from jaxlik.resampling.significance.selection import Cells, select
 
 
@@ -65,7 +66,7 @@ class Design:
             raise InputError("flip gives every row a sign of its own, so it takes no strata.")
         return select(table, self.flip, "flip", role)
 
-    def arrange(self, table: Table, role: str, *, ordered: bool = False) -> Arrangements:
+    def arrange(self, table: Table, role: str, *, ordered: bool = False) -> DataSets:
         """The arrangements of a table. `ordered` is as for `split`."""
         if not table.source.is_samples:
             return self.moving(table, masked(table, self.cells(table, role)))
@@ -77,7 +78,7 @@ class Design:
         names = pooled_names(table.source, table.paths)
         return split(table, names, self._strata(table), self.count, ordered=ordered)
 
-    def moving(self, table: Table, columns: Any) -> Arrangements:
+    def moving(self, table: Table, columns: Masked) -> DataSets:
         """The arrangements that shuffle or flip these columns."""
         if self.flip is None:
             return shuffled(table, columns, self._strata(table), self.count)

@@ -6,7 +6,7 @@ from typing import Any
 from jaxlik import engine
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
-from jaxlik.inference.tails import ALTERNATIVES
+from jaxlik.inference.statistics import ALTERNATIVES
 from jaxlik.inputs.checks import choice, whole_number
 from jaxlik.resampling.significance.design import Design
 from jaxlik.resampling.significance.ratios import permute_ratio, simulate_ratio

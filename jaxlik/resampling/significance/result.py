@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,20 +10,10 @@ from jaxlik.inference.tails import Tails
 from jaxlik.inputs.layout import Layout
 from jaxlik.report import Report
 from jaxlik.resampling.results import ReplicateResult, describe_failures, require_success
+from jaxlik.resampling.significance.data_sets import DataSets
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-class DataSets(Protocol):
-    """Where the replicates' data came from."""
-
-    @property
-    def description(self) -> str:
-        """What the data sets are, as a plural noun."""
-
-    def sample(self, seed_words: np.ndarray, index: int) -> Any:
-        """One data set, nested as the user's data are."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -44,6 +34,7 @@ class ResamplingTest(ReplicateResult):
     _observed: np.ndarray
     _tolerance: np.ndarray
     _data_sets: DataSets
+    _null: str = ""
     _notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -105,12 +96,13 @@ class ResamplingTest(ReplicateResult):
     def _report(self) -> Report:
         how = "exact, over all" if self.exact else "from"
         title = f"{self._title}, {how} {self.n_resamples:,} {self._data_sets.description}"
-        facts = {"alternative": self.alternative, "failed": describe_failures(self.failures)}
+        facts = {"Null": self._null} if self._null else {"Alternative": self.alternative}
+        facts["Failed"] = describe_failures(self.failures)
         table, notes = self.table(), list(self._notes)
         if self.exact:
             table = table.drop(columns="pvalue_mcse")
         else:
-            facts["seed"] = str(self.seed) if isinstance(self.seed, int) else "a JAX key"
+            facts["Seed"] = str(self.seed) if isinstance(self.seed, int) else "a JAX key"
         if lost := int(np.isnan(self._values).any(axis=1).sum()):
             notes.append(f"Replicates with no value ({lost:,}) count as extreme, which raises p.")
         if self.n_failed > lost:

@@ -10,7 +10,7 @@ from jaxlik import engine
 from jaxlik.inputs.source import Source
 from jaxlik.inputs.table import Table
 from jaxlik.resampling.results import value_codes
-from jaxlik.resampling.significance.arrangements import Arrangements
+from jaxlik.resampling.significance.data_sets import DataSets
 from jaxlik.resampling.significance.design import Design, pooled_names
 from jaxlik.resampling.significance.result import ResamplingTest
 from jaxlik.resampling.significance.rounding import tie_tolerance, usual_tolerance
@@ -34,7 +34,7 @@ class _AllColumns:
         return [new.get(k, column) for k, column in enumerate(arrays[1])]
 
 
-def _job(graph: Graph, arrangements: Arrangements) -> StatisticJob:
+def _job(graph: Graph, arrangements: DataSets) -> StatisticJob:
     draws, table = arrangements.draws, arrangements.table
     return StatisticJob(
         Applied(graph, _AllColumns(draws.draw, tuple(map(table.paths.index, draws.paths)))),
@@ -74,7 +74,7 @@ def _order_matters(graph: Graph, table: Table, observed: np.ndarray, tolerance: 
 
 
 def _capped(
-    tolerance: np.ndarray, observed: np.ndarray, graph: Graph, arrangements: Arrangements
+    tolerance: np.ndarray, observed: np.ndarray, graph: Graph, arrangements: DataSets
 ) -> np.ndarray:
     """Keep a value that is huge, and lost in rounding, from tying with everything.
 
