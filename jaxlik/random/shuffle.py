@@ -83,18 +83,21 @@ def _shuffled(targets: Array) -> Array:
 def shuffle_in_turn(targets: Array) -> Array:
     """Take the steps one by one, in one loop over all rows."""
     rows, n = targets.shape
-    starts = n * jnp.arange(rows, dtype=jnp.int32)[:, None]
-    flat_targets = (targets + starts).ravel()
+    starts = n * jnp.arange(rows, dtype=jnp.uint32)[:, None]
+    # Two steps a pass halve the loop's overhead. A spare last step swaps a place with itself.
+    spare = jnp.full(targets.size % 2, targets.size, jnp.uint32)
+    flat_targets = jnp.concatenate([(targets.astype(jnp.uint32) + starts).ravel(), spare])
 
     def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
         i, order = state
-        target = read(flat_targets, i)
-        order = write(order, i, read(order, target))
-        return i + 1, write(order, target, i)
+        for place in (i, i + 1):
+            target = read(flat_targets, place)
+            order = write(write(order, place, read(order, target)), target, place)
+        return i + 2, order
 
-    start = (jnp.int32(0), jnp.zeros_like(flat_targets))
+    start = (jnp.uint32(0), jnp.zeros_like(flat_targets))
     _, order = lax.while_loop(lambda state: state[0] < rows * n, step, start)
-    return order.reshape(rows, n) - starts
+    return (order[: rows * n].reshape(rows, n) - starts).astype(jnp.int32)
 
 
 @jax.vmap
