@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,9 +30,10 @@ class Tables(NamedTuple):
         first: Where each row's table starts.
         count: The number of its cells.
         aliases: For each cell, a threshold above `ALIAS_BITS` bits that name another cell.
-        shape: As in `Cells`.
+        shape: As in `Cells`; empty where every table runs through consecutive whole numbers.
         slots: Each cell's value for the other slots, if there are any.
-        placing: For real numbers, each row's shift, stretch, and least and greatest value.
+        placing: For real numbers, each row's shift, stretch, and least and greatest value. For
+            consecutive whole numbers, each row's value less the number of its cell.
     """
 
     first: np.ndarray
@@ -40,11 +41,26 @@ class Tables(NamedTuple):
     aliases: np.ndarray
     shape: np.ndarray
     slots: np.ndarray | None
-    placing: np.ndarray | None
+    placing: Any
 
 
 def _gather(array: np.ndarray, cell: Array) -> Array:
     return jnp.asarray(array).at[cell].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _within(tables: Tables, cell: Array, u: Array) -> Array:
+    """A value in each row's cell, from a uniform number."""
+    width = tables.shape.shape[1]
+    if not width:
+        return cell + tables.placing
+    origin, *rest = (_gather(tables.shape.ravel(), cell * width + k) for k in range(width))
+    if not rest:
+        return origin
+    scale, q = rest[0], polynomial(rest[1:], u)
+    if tables.placing is None:
+        return origin + jnp.floor(jnp.clip(q, 0, scale))
+    shift, stretch, least, greatest = tables.placing
+    return jnp.clip(shift + stretch * (origin + scale * exp(q)), least, greatest)
 
 
 @dataclass(frozen=True)
@@ -69,15 +85,7 @@ class TableDraw:
         entry = _gather(arrays.aliases, cell)
         stays = (words * arrays.count.astype(np.uint64) | (2**ALIAS_BITS - 1)) < entry
         cell = jnp.where(stays, cell, (entry & (2**ALIAS_BITS - 1)).astype(cell.dtype))
-        width = arrays.shape.shape[1]
-        y, *rest = (_gather(arrays.shape.ravel(), cell * width + k) for k in range(width))
-        if rest:
-            q = polynomial(rest[1:], uniform(stream.words(n + jnp.arange(n))))
-            if arrays.placing is None:
-                y += jnp.floor(jnp.maximum(q, 0))
-            else:
-                shift, stretch, least, greatest = arrays.placing
-                y = jnp.clip(shift + stretch * (y + rest[0] * exp(q)), least, greatest)
+        y = _within(arrays, cell, uniform(stream.words(n + jnp.arange(n))))
         if arrays.slots is None:
             return y
         is_drawn = np.arange(arrays.slots.shape[1]) == self.slot

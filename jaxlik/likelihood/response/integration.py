@@ -4,6 +4,7 @@ That the mass must be 1 is what makes this safe: a peak that the panels miss sho
 and is then searched for.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -56,9 +57,9 @@ class Integral(NamedTuple):
 
 def sum_by(group: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
     """The sum of the values in each of `count` groups."""
-    size = values[0].size if len(values) else 0
+    size = math.prod(values.shape[1:])
     cells = (group[:, None] * size + np.arange(size)).ravel()
-    sums = np.bincount(cells, values.ravel(), count * int(np.prod(values.shape[1:])))
+    sums = np.bincount(cells, values.ravel(), count * size)
     return sums.reshape(count, *values.shape[1:])
 
 
@@ -69,19 +70,32 @@ def integrals(
     wanted: Callable[[np.ndarray], np.ndarray] = lambda numbers: numbers,
 ) -> Iterator[Integral]:
     """Integrate every row, a bounded number at a time. `wanted` may strike rows off as it goes."""
-    slot, sizes = responses.plan(rows.columns)
-    is_small = sizes[slot] <= NODES
+    reach, plan = 1, responses.plan(rows.columns)
+    size, n_lines = plan.sizes[plan.slot], int(np.prod(np.delete(plan.sizes, plan.slot)))
     room = _MOST_CELLS // (2 * (density.n_scores + 1) ** 2 + 4 * NODES)
-    at_once = room // 4 if is_small else min(_LINES_AT_ONCE, room // 16)
-    step = max(1, at_once // int(np.prod(np.delete(sizes, slot))))
+    step = max(1, (room // 4 if size <= NODES else min(_LINES_AT_ONCE, room // 16)) // n_lines)
     for first in range(0, len(rows.theta), step):
         waiting = np.arange(first, min(first + step, len(rows.theta)))
         while len(waiting := wanted(waiting)):
-            lines = responses.lines(density, rows.take(waiting), slot, sizes)
-            found = _enumerated(lines, int(sizes[slot])) if is_small else _refined(lines, room)
+            lines = responses.lines(density, rows.take(waiting), plan)
+            found = _enumerated(lines, int(size)) if size <= NODES else _refined(lines, room)
             integral = Integral(waiting, lines, *found)
+            if plan.cut.any() and _is_cut_short(integral, plan.cut):
+                plan = responses.plan(rows.columns, reach := 2 * reach)
+                continue
             yield integral
             waiting = waiting[integral.postponed]
+
+
+def _is_cut_short(integral: Integral, cut: np.ndarray) -> bool:
+    """Whether the last two values of any count that was cut off still matter."""
+    lines, panels, count = integral.lines, integral.panels, len(integral.rows)
+    assert isinstance(panels, Measured)
+    last = np.maximum.reduceat(lines.slots, np.searchsorted(lines.owner, np.arange(count)))
+    is_last = (lines.slots >= last[lines.owner] - 1)[:, cut].any(axis=1)[panels.line]
+    ends = sum_by(lines.owner[panels.line[is_last]], panels.moments[is_last], count)
+    matters = np.diagonal(ends > _AIM * integral.moments, axis1=1, axis2=2)
+    return bool((matters.any(axis=1) & (integral.mass <= 1 + MASS_TOLERANCE)).any())
 
 
 def _enumerated(lines: Lines, size: int) -> tuple[np.ndarray, ...]:
@@ -167,7 +181,7 @@ def refusal(problem: Problem, integral: Integral, numbers: np.ndarray) -> InputE
             f"The expectation over {domains} for {row} cannot be computed accurately at {where}: "
             f"its mass is {mass:.8g}, with a relative error of up to {error:.1g}. The information "
             "may be infinite there, as at a steep edge of the support, or the score undefined, or "
-            "loglik may lose digits to rounding. Use the observed information, or give a simulator=."
+            "loglik may lose digits to rounding. Use the observed information or a simulator=."
         )
     return InputError(
         f"response= declares each term of loglik to be a whole log density, but over {domains} "

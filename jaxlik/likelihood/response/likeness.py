@@ -12,7 +12,7 @@ _MOST_MISSES = 3
 
 
 def _quantile(panels: Measured, level: float) -> np.ndarray:
-    """A quantile of each line, in order. NaN or rough values are harmless, as matches are checked."""
+    """A quantile of each line, in order. A wrong one is harmless, since matches are checked."""
     order = np.lexsort((panels.origin + (panels.near + panels.far) / 2, panels.line))
     line, is_rising = panels.line[order], (panels.far > panels.near)[order]
     inner, rest = panels.moments[order, 0, 0], (panels.rest[:, 0, 0] * panels.open)[order]
@@ -32,7 +32,7 @@ def _quantile(panels: Measured, level: float) -> np.ndarray:
 
 
 def likenesses(lines: Lines, panels: Measured) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each line, the line that it copies, a shift and a stretch. Most often it copies itself."""
+    """For each line, the line that it copies (perhaps itself), a shift and a stretch."""
     count = len(lines.owner)
     model, shift, stretch = np.arange(count), np.zeros(count), np.ones(count)
     waiting = np.unique(panels.line)

@@ -13,6 +13,7 @@ DEGREE = 5
 # The largest error of a distribution function, and the same relative to one piece.
 _ERROR, _RELATIVE_ERROR = 2e-8, 1e-3
 _FAINT, _NEGLIGIBLE = 1e-10, 1e-14
+_LEAST_ATOM = 1e-13
 _MOST_HALVINGS = 30
 # The quantile function is fitted at every other one of these, and checked at the rest.
 _KNOTS = (1 - np.cos(np.linspace(0, np.pi, 2 * DEGREE + 1))) / 2
@@ -25,7 +26,7 @@ class Cells(Records):
     Attributes:
         shape: An atom's value alone. Otherwise an origin, a scale and the coefficients of a
             polynomial q in a uniform number: the draw is origin + scale * exp(q), or for whole
-            numbers origin + floor(q).
+            numbers origin + floor(q), with q at most the scale.
     """
 
     line: np.ndarray
@@ -40,7 +41,7 @@ def widened(shape: np.ndarray) -> np.ndarray:
 
 def atoms(line: np.ndarray, first: np.ndarray, masses: np.ndarray) -> Cells:
     """The cells of runs of whole numbers that start at `first`."""
-    run, step = np.nonzero(masses > _NEGLIGIBLE)
+    run, step = np.nonzero(masses > _LEAST_ATOM)
     return Cells(line[run], masses[run, step], (first[run] + step)[:, None])
 
 
@@ -61,7 +62,7 @@ def whole_cells(lines: Lines, panels: Measured, most_atoms: float) -> Cells:
         series = values[width == size] @ summation(int(size)).series
         values[width == size] = series @ basis(lobatto().nodes).T
     panel, mass, quantile = _inverted(values)
-    shape = np.column_stack([first[panel], 0 * mass, quantile * width[panel, None]])
+    shape = np.column_stack([first[panel], width[panel] - 1, quantile * width[panel, None]])
     cells.shape = widened(cells.shape)
     return Cells.join(cells, Cells(line[panel], mass, shape))
 

@@ -37,6 +37,14 @@ class Rows(NamedTuple):
         return Rows(self.theta[rows], [column[rows] for column in self.columns])
 
 
+class Plan(NamedTuple):
+    """The slot to integrate along, the most values of each slot, and which are cut off there."""
+
+    slot: int
+    sizes: np.ndarray
+    cut: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Responses:
     """How to read a table's rows as densities.
@@ -74,21 +82,26 @@ class Responses:
         sizes = [math.prod(self.graph.shape(self.graph.inputs[1 + k])) for k in self.positions]
         return np.repeat([kind.kind != "f" for kind in self.needed.values()], sizes)
 
-    def plan(self, columns: list[np.ndarray]) -> tuple[int, np.ndarray]:
-        """The slot to integrate along, and the most values that each slot takes in a row."""
-        _, low, high = self.limits(columns)
-        sizes = np.where(self.discrete, (high - low).max(axis=0) + 1, np.inf)
-        slot = int(np.argmax(sizes))
+    def plan(self, columns: list[np.ndarray], reach: int = 1) -> Plan:
+        """How to cover the joint outcomes. `reach` sets where any further counts are cut off."""
+        observed, low, high = self.limits(columns)
+        discrete = self.discrete
+        sizes = np.where(discrete, (np.floor(high) - np.ceil(low)).max(axis=0) + 1, np.inf)
+        slot = int(np.argmax(sizes if discrete.all() else ~discrete))
+        cut = discrete & np.isinf(sizes) & (np.arange(len(sizes)) != slot)
+        if cut.any():
+            sizes[cut] = reach * (2 * (observed - np.ceil(low)).max(axis=0)[cut] + 16)
         if np.prod(np.delete(sizes, slot)) > MOST_COMBINATIONS:
             raise InputError(
-                "response declares too many joint outcomes to sum over. One value in a row may be "
-                f"continuous or unbounded, and the others may have {MOST_COMBINATIONS:,} "
-                f"combinations in all. {_USE_SIMULATOR}"
+                "response declares too many joint outcomes to sum over. Only one value in a row "
+                f"may be continuous, and besides the widest there may be {MOST_COMBINATIONS:,} "
+                f"combinations of values. {_USE_SIMULATOR}"
             )
-        return slot, sizes
+        return Plan(slot, sizes, cut)
 
-    def lines(self, density: Density, rows: Rows, slot: int, sizes: np.ndarray) -> Lines:
-        """A line along `slot` for each row and each combination of the other slots."""
+    def lines(self, density: Density, rows: Rows, plan: Plan) -> Lines:
+        """A line for each row and each combination of the other slots."""
+        slot, sizes, _ = plan
         slots, low, high = self.limits(rows.columns)
         low = np.where(self.discrete, np.ceil(low), low)
         owner = np.arange(len(slots))

@@ -87,17 +87,17 @@ def _tables(results: Iterator[Integral], group: np.ndarray, n_rows: int) -> Tabl
         if needed > MOST_BYTES:
             raise InputError(
                 f"Simulating {n_rows:,} rows that each have their own distribution would take "
-                f"about {needed / 2**30:.1f} GiB of tables; the limit is {MOST_BYTES / 2**30:g} GiB. "
+                f"about {needed / 2**30:.1f} GiB of tables; the limit is {MOST_BYTES >> 30} GiB. "
                 "Give the model a simulator= as well as its response=."
             )
-    return Tables(
-        first[group],
-        count[group],
-        np.concatenate(aliases),
-        np.concatenate(shapes if width == 1 else [widened(shape) for shape in shapes]),
-        np.concatenate(slots) if slots else None,
-        None if lines.discrete else placing[:, group].copy(order="C"),
-    )
+    shape = np.concatenate(shapes if width == 1 else [widened(shape) for shape in shapes])
+    index = first[group], count[group], np.concatenate(aliases)
+    others = np.concatenate(slots) if slots else None
+    if not lines.discrete:
+        return Tables(*index, shape, others, placing[:, group].copy(order="C"))
+    if width == 1 and np.isin(np.flatnonzero(np.diff(shape[:, 0]) != 1) + 1, first).all():
+        return Tables(*index, shape[:, :0], others, (shape[first, 0] - first)[group])
+    return Tables(*index, shape, others, None)
 
 
 def tabulate(
@@ -113,7 +113,7 @@ def tabulate(
                 raise refusal(problem, integral, numbers)
             yield integral
 
-    slot, sizes = responses.plan(rows.columns)
+    slot, sizes, _ = responses.plan(rows.columns)
     with np.errstate(all="ignore"):
         if len(sizes) == 1 and sizes[0] <= _MOST_STEPS:
             return _steps(results(), group, int(sizes[0])), slot
