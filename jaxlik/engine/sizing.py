@@ -1,11 +1,11 @@
 """How large batches are, and how many run at once on which devices."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from jaxlik.cores import usable_cores
 from jaxlik.engine.job import Stage
 
 MAX_COUNT = 10**9
@@ -30,13 +30,6 @@ def lanes_for(lane_bytes: int, *, least: int = 1, most: int = 1024) -> int:
         (128, 1, 4)
     """
     return max(least, min(most, _round_down(_CACHE_BYTES // max(1, lane_bytes))))
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def host_threads() -> int:

@@ -35,7 +35,7 @@ def as_frame(value: Any) -> Any:
         return value if value.ndim == 2 else None
     if isinstance(value, np.ndarray | jax.Array | dict | tuple | list | numbers.Number):
         return None
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     frame = nw.from_native(value, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
@@ -52,7 +52,7 @@ def read_column(value: Any, name: str) -> Column:
     if isinstance(value, np.ma.MaskedArray):
         return _with_gaps(value.data, np.ma.getmaskarray(value), name)
     if not isinstance(value, np.ndarray | jax.Array | list | tuple | range | numbers.Number):
-        import narwhals as nw
+        import narwhals.stable.v2 as nw
         import pandas as pd
 
         if isinstance(value, pd.api.extensions.ExtensionArray | pd.Index):
@@ -104,7 +104,7 @@ def _from_pandas(series: Any, name: str) -> Column:
 
 
 def _from_narwhals(series: Any, name: str) -> Column:
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     gaps = series.is_null().to_numpy()
     present = series.drop_nulls()

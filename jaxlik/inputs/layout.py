@@ -196,7 +196,7 @@ def coefficients(design: Any) -> "pd.Series | np.ndarray":
     >>> coefficients(pd.DataFrame({"age": [31, 25], "smoke": [0, 1]})).to_dict()
     {'age': 0.0, 'smoke': 0.0}
     """
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
     import pandas as pd
 
     if isinstance(design, pd.DataFrame):

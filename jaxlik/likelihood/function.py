@@ -133,12 +133,20 @@ class Blocked:
         return replace(self, local=self.local.in_forward_mode())
 
     def __call__(self, point: Array, inputs: Inputs) -> Any:
-        return self._sum(self.local, point, inputs)
+        return self.sum(self.local, point, inputs)
 
     def value_and_score(self, point: Array, inputs: Inputs) -> tuple[Array, Array]:
-        return self._sum(self.local.value_and_score, point, inputs)
+        return self.sum(self.local.value_and_score, point, inputs)
 
-    def _sum(self, function: Callable[[Array, Inputs], Any], point: Array, inputs: Inputs) -> Any:
+    def sum(
+        self,
+        function: Callable[[Array, Inputs], Any],
+        point: Array,
+        inputs: Inputs,
+        first_block: Any = 0,
+        stride: Any = 1,
+    ) -> Any:
+        """Add up `function` over the blocks, or over every few of them."""
         n = next(len(column) for column in inputs.columns if column.ndim)
 
         def block_sums(first: Array) -> Any:
@@ -152,9 +160,9 @@ class Blocked:
             weights = jnp.where(start + jnp.arange(self.rows) >= first, weights, 0.0)
             return function(point, Inputs(inputs.anchor, tuple(map(cut, inputs.columns)), weights))
 
-        def add(sums: Any, first: Array) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, sums, block_sums(first)), None
+        def add(k: Array, sums: Any) -> Any:
+            return jax.tree.map(jnp.add, sums, block_sums((first_block + k * stride) * self.rows))
 
-        firsts = jnp.arange(0, n, self.rows)
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(block_sums, firsts[0]))
-        return lax.scan(add, zeros, firsts)[0]
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(block_sums, 0))
+        blocks = -(-n // self.rows)
+        return lax.fori_loop(0, (blocks - first_block + stride - 1) // stride, add, zeros)

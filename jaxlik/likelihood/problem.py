@@ -13,6 +13,7 @@ from jaxlik.errors import InputError
 from jaxlik.inputs.coordinates import Coordinates
 from jaxlik.inputs.table import Table
 from jaxlik.likelihood.function import Blocked, Exact, Inputs, Likelihood
+from jaxlik.likelihood.long import LEAST_ROWS, LongObjective
 from jaxlik.likelihood.objective import Objective
 from jaxlik.tracing.reading import Reading
 
@@ -109,6 +110,8 @@ class Problem:
 
     def objective(self, inputs: Inputs | None = None) -> Objective:
         """What Newton's method climbs, on this problem's inputs or on others of their shape."""
+        if inputs is None and self.table.n_rows >= LEAST_ROWS and isinstance(self.exact, Blocked):
+            return LongObjective(self.exact, self.inputs, self.table.n_rows)
         return Objective(self.exact, self.inputs if inputs is None else inputs, self.table.n_rows)
 
     def terms(self, point: np.ndarray, columns: tuple[Any, ...] | None = None) -> np.ndarray:

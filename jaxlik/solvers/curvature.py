@@ -19,6 +19,13 @@ def _outer(vectors: np.ndarray) -> np.ndarray:
     return vectors[:, :, None] * vectors[:, None, :]
 
 
+def bfgs_update(information: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.ndarray:
+    """The information revised so that the score falls by `fall` along `step`, in each lane."""
+    expected = apply(information, step)
+    gained = _outer(fall) / dot(step, fall)[:, None, None]
+    return information + gained - _outer(expected) / dot(step, expected)[:, None, None]
+
+
 class _Secants:
     """Remembers each lane's best point, to compare the score there with the score at a trial."""
 
@@ -56,8 +63,7 @@ class Bfgs:
         # Powell's damping keeps the matrix positive definite where the function is not concave.
         share = np.where(seen > 1e-3 * assumed, 1.0, 0.8 * assumed / (assumed - seen))[:, None]
         fall = share * fall + (1 - share) * expected
-        new = old + _outer(fall) / dot(step, fall)[:, None, None]
-        new -= _outer(expected) / assumed[:, None, None]
+        new = bfgs_update(old, step, fall)
         self.information[lanes] = choose(uphill & np.isfinite(new).all(axis=(1, 2)), new, old)
         return Local(value, score, self.information[lanes])
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxlik.likelihood.function import Local
+from jaxlik.likelihood.long import LongObjective
 from jaxlik.solvers.drift import Drift
 from jaxlik.solvers.lanes import Lanes
 from jaxlik.solvers.loop import Climbable, State, acceptable_distance, is_finite
-from jaxlik.solvers.quadratic import EPSILON, FLAT, Quadratic, natural_scale
+from jaxlik.solvers.quadratic import EPSILON, FLAT, Quadratic, dot, natural_scale
 from jaxlik.solvers.status import CONVERGED, DIVERGED, FAILED, STALLED, UNIDENTIFIED
 
 _PROBE = 1e-4  # standard errors
@@ -64,29 +66,58 @@ def _model(state: State, objective: Climbable) -> Quadratic:
     return Quadratic(state.point, state.local, natural_scale(state.local, objective.rows))
 
 
-def _is_quadratic(state: State, model: Quadratic, objective: Climbable) -> np.ndarray:
+def _is_quadratic(
+    state: State, model: Quadratic, objective: Climbable, suspect: np.ndarray
+) -> np.ndarray:
     """Whether a tiny step in every direction changes the score as the information says it should.
 
-    On a plateau or a ridge the standard errors are so large that this step goes a long way.
+    On a plateau or a ridge the standard errors are so large that this step goes a long way. Lanes
+    that are `suspect`, or that do not pass easily, get a closer look.
     """
     root = np.sqrt(model.sizes)
+    slope = (model.slopes / root).sum(axis=1)
 
-    def score_at(reach: np.ndarray) -> np.ndarray:
-        probe = objective(state.point + model.step(reach[:, None] / root), state.lane)
-        return np.where(np.isfinite(probe.value)[:, None], probe.score, np.nan)
+    def probe(reach: np.ndarray) -> Local:
+        """The function `reach` standard errors away, with the model's value taken off its own."""
+        points = state.point + model.step(reach[:, None] / root)
+        if isinstance(objective, LongObjective):  # another Hessian would take a third of the fit
+            there = Local(*objective.slope(points, state.lane), state.information)
+        else:
+            there = objective(points, state.lane)
+        predicted = reach * (slope - 0.5 * root.shape[1] * reach)
+        return Local(there.value - state.value - predicted, there.score, there.information)
 
-    def is_predicted(fall: np.ndarray, reach: np.ndarray) -> np.ndarray:
-        response = model.along_vectors(fall / model.scale) / root / reach[:, None]
-        return (np.abs(response - 1) < 0.25).all(axis=1)
+    def surprise(near: Local, far: Local, reach: np.ndarray) -> np.ndarray:
+        fall = model.along_vectors((near.score - far.score) / model.scale)
+        return np.abs(fall / root / reach[:, None] - 1).max(axis=1)
 
     reach = np.maximum(_PROBE, 30 * model.resolution)
-    passed = is_predicted(state.score - score_at(reach), reach)
+    there = probe(reach)
+    change = there.information.diagonal(0, 1, 2) / state.information.diagonal(0, 1, 2) - 1
+    change = np.abs(change).max(axis=1)
+    passed = np.maximum(surprise(state.local, there, reach), change) < 0.03
+    rounding = 100 * EPSILON * np.abs(state.value)
+    passed &= (np.abs(there.value) < 0.25 * reach**2 + rounding) & ~suspect
     if passed.all():
         return passed
-    # A sharply curved valley is quadratic only closer in. No ridge or drift is so over a hundred
-    # times the distance that remains, and steps both ways cancel the bend.
-    reach = np.maximum(np.clip(100 * model.distance, 1e-2 * _PROBE, _PROBE), 30 * model.resolution)
-    return passed | is_predicted(score_at(-reach) - score_at(reach), 2 * reach)
+
+    # A sharply curved valley is quadratic closer in, where steps both ways cancel its bend. A ridge
+    # or a drift is not so over many times the distance that is left.
+    depth = (reach / np.fmin(change, 10)) ** 2  # of the part over which the curvature holds
+    reach = np.maximum(50 * (model.distance - model.resolution), 5 * model.resolution)
+    reach = np.maximum(reach, 3e-3 * _PROBE)
+    holds = np.ones(len(reach), bool)
+    for each in (reach, 2.7 * reach):
+        behind, ahead = probe(-each), probe(each)
+        # Rounding error can shape a false maximum, but none much deeper than itself.
+        noise = np.abs([behind.value, ahead.value]).max(axis=0) - rounding
+        holds &= (surprise(behind, ahead, 2 * each) < 0.25) & (noise < 0.01 * depth + each**2)
+    # And the values themselves must fall on both sides.
+    fall = 0.5 * np.fmin(0.1 * depth, 1)
+    reach = np.sqrt(2 * fall / root.shape[1])
+    for each in (reach, -reach):
+        holds &= ~(probe(each).value > 0.75 * fall + rounding)
+    return passed | holds
 
 
 def _flat_coordinates(model: Quadratic, threshold: np.ndarray | float) -> np.ndarray:
@@ -99,11 +130,12 @@ def _examine_plateau(finding: Finding, state: State, objective: Climbable) -> No
     model = _model(state, objective)
     # The part of the point which, by the information here, could be undone at no cost.
     position = model.along_vectors(state.point * model.scale)
-    outward = model.step(np.where(np.sqrt(model.sizes) * np.abs(position) < 1e-2, position, 0.0))
+    position = np.where(np.sqrt(model.sizes) * np.abs(position) < 1e-2, position, 0.0)
+    outward, cost = model.step(position), dot(model.sizes, position**2)
     farther, back = (objective(state.point + sign * outward, state.lane) for sign in (1, -1))
     rounding = 100 * EPSILON * np.abs(state.value)
-    holds_up = farther.value >= state.value - 1e-6 - rounding
-    one_sided = holds_up & (back.value < state.value - 1e-3 - rounding) & is_finite(back)
+    holds_up = farther.value >= state.value - 1e-6 - cost - rounding
+    one_sided = holds_up & (back.value < state.value - 1e-3 - cost - rounding) & is_finite(back)
     before = np.abs(back.information.diagonal(0, 1, 2))
     lost = model.variances(flat=1 / FLAT) * before > 1e4
     lost |= (state.information.diagonal(0, 1, 2) == 0) & (before > 0)
@@ -149,14 +181,15 @@ def examine(objective: Climbable, state: State, drift: Drift, start: np.ndarray)
     model = _model(state, objective)
     drifting = drift.is_live(state.value) & (state.status != DIVERGED)
     level = (state.status == CONVERGED) | (model.distance <= acceptable_distance(model))
-    # A true maximum at the end of a drift is reached far more exactly than rounding can fake.
-    doubtful = drifting & (drift.noisy | (model.distance > 1e-3 * drift.distance))
+    # A true maximum at the end of a drift is reached in a rush.
+    doubtful = drifting & (drift.swamped | (model.distance > 1e-2 * drift.distance))
     sound = level & model.is_concave & ~doubtful
     if sound.all():
-        sound = _is_quadratic(state, model, objective)
+        sound = _is_quadratic(state, model, objective, drifting)
     elif sound.any():
         candidates = state.take(sound)
-        sound[sound] = _is_quadratic(candidates, _model(candidates, objective), objective)
+        model = _model(candidates, objective)
+        sound[sound] = _is_quadratic(candidates, model, objective, drifting[sound])
     finding.status[rows[sound]] = CONVERGED
     if sound.all():
         return finding

@@ -12,12 +12,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxlik.likelihood.function import Local
+from jaxlik.likelihood.long import LEAST_ROWS
 from jaxlik.solvers.drift import Drift
 from jaxlik.solvers.lanes import Lanes, choose
 from jaxlik.solvers.quadratic import EPSILON, Quadratic, apply, dot, natural_scale
 from jaxlik.solvers.status import CONVERGED, DIVERGED, FAILED, MAX_ITER, STALLED
 
 TOLERANCE = 1e-8  # the distance to the optimum, in standard errors, at which a lane ends
+LONG_TOLERANCE = 1e-5  # for very long data, whose standard errors are tiny and passes dear
 ACCEPTABLE = 3e-5  # and the distance that will do where rounding or a drift allows no better
 MAX_ITERATIONS = 1000
 IDLE_GAIN = 1e-3
@@ -103,10 +105,12 @@ def _begin(objective: Climbable, start: np.ndarray, lanes: np.ndarray, budget: A
     )
 
 
-def _has_settled(state: State, model: Quadratic, tol: float) -> np.ndarray:
+def _has_settled(state: State, model: Quadratic, tol: float, rows: int) -> np.ndarray:
     distance, last = model.distance, state.last_distance
     settled = (distance <= acceptable_distance(model)) & (distance > 0.5 * last)
-    settled |= distance <= min(tol, TOLERANCE)
+    settled |= distance <= min(tol, TOLERANCE) * (
+        1 if rows < LEAST_ROWS else LONG_TOLERANCE / TOLERANCE
+    )
     if tol > TOLERANCE:  # stop early only in Newton's final rush, which a drift never has
         settled |= (distance <= tol) & (distance < 0.1 * last) & (state.iterations > 0)
     return settled if model.is_concave.all() else settled & ~model.at_saddle
@@ -165,6 +169,20 @@ def _advance(state: State, model: Quadratic, objective: Climbable) -> np.ndarray
     return ~accepted & ~is_textbook & ~(length > np.maximum(shortest, 1e-30))
 
 
+def rounding_error(
+    objective: Climbable, points: np.ndarray, lanes: np.ndarray, local: Local
+) -> np.ndarray:
+    """How far the values at all but the same points stray, beyond the rounding of their sum."""
+    worst = np.zeros(len(points))
+    for change in (1e-13, -1.7e-13, 2.9e-13):
+        step = change * points
+        predicted = dot(step, local.score - 0.5 * apply(local.information, step))
+        worst = np.fmax(
+            worst, np.abs(objective(points + step, lanes).value - local.value - predicted)
+        )
+    return worst - 100 * EPSILON * np.abs(local.value)
+
+
 def climb(
     objective: Climbable,
     start: np.ndarray,
@@ -210,11 +228,15 @@ def climb(
             drift.watch(
                 model, state.point, state.value, state.moved, state.faithful, state.last_distance
             )
+            if len(doubted := drift.in_doubt(state.value)):
+                some = state.take(doubted)
+                noise = rounding_error(objective, some.point, some.lane, some.local)
+                drift.weigh(doubted, some.value, noise)
 
-            settled = _has_settled(state, model, tol)
+            settled = _has_settled(state, model, tol, objective.rows)
             escaped = (np.abs(state.point).max(axis=1) > _HUGE) | (state.value > _HUGE)
             stuck = exhausted | ((drift.age > _STALE_DRIFT) & drift.is_live(state.value))
-            stuck |= state.idle >= patience
+            stuck |= drift.swamped | (state.idle >= patience)
             ended = settled | escaped | stuck | (state.iterations >= state.budget)
             if ended.any():
                 unsettled = np.where(escaped, DIVERGED, np.where(stuck, STALLED, MAX_ITER))

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import choice, whole_number
+from jaxlik.likelihood.long import LEAST_ROWS, LongObjective
 from jaxlik.likelihood.preparation import impossible_start
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.curvature import Bfgs, Bhhh, Fisher, run_curvature
@@ -15,8 +16,8 @@ from jaxlik.solvers.em import run_em
 from jaxlik.solvers.first_order import run_lbfgs, run_optax
 from jaxlik.solvers.loop import MAX_ITERATIONS, TOLERANCE
 from jaxlik.solvers.matrix_free import LANE, MOST_DENSE, finish
-from jaxlik.solvers.retries import Attempt, conclude_trail, retry
-from jaxlik.solvers.starts import winners
+from jaxlik.solvers.retries import conclude_trail, retry, winning
+from jaxlik.solvers.shortcut import run_shortcut
 from jaxlik.solvers.status import CONVERGED, FAILED, MAX_ITER
 from jaxlik.solvers.trail import Trail
 from jaxlik.solvers.verdict import Solution, conclude
@@ -99,7 +100,10 @@ class _Deferred(Solution):
 def _approach(problem: Problem, settings: Settings, trail: Trail) -> None:
     """Extend the trail by the chosen method, until that has settled."""
     name, max_iter = settings.name, settings.max_iter
-    if name in _CURVATURES:
+    if name == "newton" and problem.table.n_rows >= LEAST_ROWS and len(trail.starts) == 1:
+        if isinstance(objective := problem.objective(), LongObjective) and not settings.is_limited:
+            run_shortcut(objective, trail)
+    elif name in _CURVATURES:
         run_curvature(_CURVATURES[name], problem, trail, max_iter)
     elif name in ("em", "squarem"):
         run_em(problem, trail, max_iter, accelerate=name == "squarem")
@@ -130,17 +134,15 @@ def maximise(problem: Problem, settings: Settings, starts: np.ndarray | None = N
         solution = conclude_trail(problem, trail, settings.tol, settings.max_iter)
     else:
         solution = _finish_without_hessian(problem, settings, trail)
-    if len(starts) > 1:
-        (best,) = winners(solution, len(starts))
-        solution, trail = solution.take([best]), trail.branch(best, trail.steps[best])
+    solution, trail = first = winning(solution, trail)
     status = solution.status[0]
     if status == FAILED:
         raise impossible_start(problem, starts[0], is_dense)
     # Another method that has used up its iterations is not rescued by Newton's.
     has_run_out = status == MAX_ITER and (settings.is_limited or settings.name != "newton")
     if status != CONVERGED and is_dense and not has_run_out:
-        first = Attempt(solution, trail)
-        solution, trail = retry(problem, first, settings.name, settings.tol, settings.max_iter)
+        max_iter = settings.max_iter if settings.is_limited else 2 * MAX_ITERATIONS + trail.steps[0]
+        solution, trail = retry(problem, first, settings.name, settings.tol, max_iter)
     trail.end_at(0, solution.point[0], solution.value[0])
     solution.iterations[0] = len(trail.values[0]) - 1
     if not is_dense:

@@ -20,6 +20,7 @@ class Trail:
         if not self.points[lane] or point.tobytes() != self.points[lane][-1].tobytes():
             self.points[lane].append(point.copy())
             self.values[lane].append(value)
+        self.values[lane][-1] = value
 
     def rewind(self, lane: int, iteration: int) -> None:
         """Forget what came after an iteration."""

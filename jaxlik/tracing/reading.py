@@ -12,7 +12,7 @@ import numpy as np
 from jaxlik.errors import InputError
 from jaxlik.inputs.layout import Layout, Path
 from jaxlik.inputs.source import Shape, Source, Text, assemble
-from jaxlik.inputs.table import Table, read_table
+from jaxlik.inputs.table import Table, count_rows, read_table
 from jaxlik.tracing.capture import capture, keeping
 from jaxlik.tracing.graph import Graph
 from jaxlik.tracing.mistakes import explained
@@ -163,7 +163,14 @@ def _find_lookups(call: Call, source: Source, as_numbers: bool) -> list[Path]:
     def run() -> None:
         call.run(None if call.params is None else jnp.zeros(call.params.size), supply, texts)
 
-    jax.eval_shape(run)
+    try:
+        jax.eval_shape(run)
+    except InputError as error:
+        if "shapes" in str(error):  # name the columns, if their lengths are the cause
+            count_rows(source, {path: source.column(path) for path in found})
+        raise
+    if any(not source.column(path).values.size for path in found):
+        count_rows(source, {path: source.column(path) for path in found})
     return list(found)
 
 
