@@ -112,7 +112,8 @@ class Layout:
         if not offset:
             raise InputError(f"{role} holds no numbers.")
         layout = cls(tuple(leaves))
-        if len(layout.positions) < offset:
+        # One plain array cannot repeat a name, and may be a million terms long.
+        if (len(leaves) > 1 or leaves[0].labels) and len(layout.positions) < offset:
             repeated = {name for i, name in enumerate(layout.names) if layout.positions[name] != i}
             raise InputError(f"{role} repeats the names {listing(sorted(repeated))}. Rename them.")
         return layout, xp.concatenate(pieces)
