@@ -4,7 +4,7 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from jaxlik import datasets, random, special, stats
+from jaxlik import datasets, plot, random, special, stats
 from jaxlik.comparison import compare
 from jaxlik.errors import ConvergenceWarning, InputError
 from jaxlik.fit import Fit
@@ -28,10 +28,17 @@ from jaxlik.model import Model
 from jaxlik.resampling.bootstrap import Bootstrap, bootstrap
 from jaxlik.resampling.significance import ResamplingTest, bootstrap_test, permutation_test
 from jaxlik.solvers.status import Status
+from jaxlik.studies.calibration import calibrate
+from jaxlik.studies.estimators import estimator
+from jaxlik.studies.functions import Estimate
+from jaxlik.studies.performance import study
+from jaxlik.studies.rejection import power, tester
+from jaxlik.studies.search import sample_size
 
 __all__ = [
     "Bootstrap",
     "ConvergenceWarning",
+    "Estimate",
     "Fit",
     "InputError",
     "Model",
@@ -42,21 +49,28 @@ __all__ = [
     "binary",
     "bootstrap",
     "bootstrap_test",
+    "calibrate",
     "coefficients",
     "compare",
     "counts",
     "datasets",
+    "estimator",
     "integers",
     "interval",
     "mixture",
     "ordered",
     "permutation_test",
+    "plot",
     "positive",
     "positive_definite",
+    "power",
     "random",
     "real",
+    "sample_size",
     "simplex",
     "special",
     "stats",
+    "study",
+    "tester",
     "unit_interval",
 ]

@@ -97,6 +97,10 @@ def _degenerate_limits(problem: Problem, solution: Solution, of: Derived) -> np.
     finite = np.where(np.abs(finite) < 1e-3 * np.abs(here), 0.0, finite)
     sway, far_sway = (np.abs(apply(each, split.wobble)) for each in (slopes, far_slopes))
     settles = (sway <= slight) | (far_sway < 0.9 * sway) | (np.isinf(far) & np.isfinite(here))
+    # A parameter that never left a start of zero hides from the slope of its square.
+    if (at_zero := ~(split.wobble * solution.point).any(axis=1, keepdims=True)).any():
+        shifted = of.values(problem.theta(points[2] + 1e-3 * split.wobble))
+        settles &= ~(at_zero & (np.abs(shifted - far) > slight + 1e-12))
     adrift = ~settles & split.wobble.any(axis=1, keepdims=True)
     return np.where(runs, first * np.inf, np.where(adrift, np.nan, finite))
 

@@ -1,6 +1,6 @@
 """Two fits side by side: whether their data are the same, and how one model lies in the other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,11 @@ from jaxlik.likelihood.function import Exact, Inputs, Likelihood, weighted_sum
 from jaxlik.likelihood.objective import Objective, PerLane
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.solve import solve
-from jaxlik.solvers.status import CONVERGED, UNIDENTIFIED
+from jaxlik.solvers.status import CONVERGED
 from jaxlik.solvers.verdict import Solution
 
-_MATCHED = 1e-6  # the sum of squared differences between two models' terms
+# Sums of squared differences between two models' terms. Rounding keeps a limit from being exact.
+_MATCHED, _EXACT = 1e-3, 1e-16
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:
@@ -180,30 +181,41 @@ def nested_null(full: Problem, solution: Solution, smaller: Restricted) -> Null:
         there = full.coordinates.unconstrain(observed.theta) if inside.all() else start[None]
         return fixed_values(full, solution, values, np.array([start, *there]))
 
-    findings: dict[str, Any] = {}
-    can_embed = not (full.is_total or problem.is_total) and observed.status[0] == CONVERGED
-    if can_embed and has_maximum(solution)[0]:
-        found = _embed(full, solution, smaller)
-        names, is_adrift = np.array(full.names, dtype=object), np.isnan(found.limit[0])
-        if not (found.value > -_MATCHED).all():
-            findings["doubt"] = (
-                "No parameters of the larger model were found that reproduce the smaller one's "
-                "terms. If the models are not nested, the p-value means nothing: compare their AIC."
-            )
-        elif found.status[0] == UNIDENTIFIED or (df > 1 and is_adrift.any()):
-            findings["lost"] = tuple(names[found.concerned[0]])
-        elif found.status[0] != CONVERGED:
-            findings["edges"] = int(np.clip(found.loose[0].sum(), 1, df))
-        elif found.status[1] == CONVERGED:
-            values = _constant_entries(full, solution, found)
-            if values and full.fixing(values).coordinates.size == problem.coordinates.size:
-                return fixed_values(full, solution, values, np.array([start, found.point[0]]))
-    elif not can_embed and observed.status[0] == CONVERGED and _bounded(full) > _bounded(problem):
-        findings["doubt"] = (
+    null = SmallerModel(problem=full, text="the smaller model", df=df, smaller=smaller)
+    if not (has_maximum(solution)[0] and observed.status[0] == CONVERGED):
+        return null  # the verdicts on the two fits already say what is irregular
+    if not (full.is_total or problem.is_total):
+        return _located(null, solution, start)
+    if _bounded(full) > _bounded(problem):
+        doubt = (
             "The larger model has more bounded parameters, and a scalar total cannot show whether "
             "the smaller one lies on a bound. If it does, use jl.bootstrap_test."
         )
-    return SmallerModel(problem=full, text="the smaller model", df=df, smaller=smaller, **findings)
+        return replace(null, doubt=doubt)
+    return null
+
+
+def _located(null: SmallerModel, solution: Solution, start: np.ndarray) -> Null:
+    """The null, with what follows from where the smaller model lies within the larger."""
+    full, found = null.problem, _embed(null.problem, solution, null.smaller)
+    if not (found.value > -_MATCHED).all():
+        doubt = (
+            "No parameters of the larger model were found that reproduce the smaller one's terms. "
+            "If the models are not nested, the p-value means nothing: compare their AIC."
+        )
+        return replace(null, doubt=doubt)
+    if ((found.status == CONVERGED) & (found.value > -_EXACT)).all():
+        values = _constant_entries(full, solution, found)
+        if values and full.fixing(values).coordinates.size == full.coordinates.size - null.df:
+            return fixed_values(full, solution, values, np.array([start, found.point[0]]))
+        return null
+    is_adrift = np.isnan(found.limit[0]) & found.concerned[0]
+    if null.df > 1 and is_adrift.any():
+        return replace(null, lost=tuple(np.array(full.names, dtype=object)[is_adrift]))
+    # A coordinate that has gone far towards an edge no longer moves the terms.
+    has_faded = np.abs(diagonal(found.information[0])) < 1e-4 * diagonal(solution.information[0])
+    edges = max(int(has_faded.sum()), int(found.status[0] != CONVERGED))
+    return replace(null, edges=min(edges, null.df))
 
 
 def _bounded(problem: Problem) -> int:

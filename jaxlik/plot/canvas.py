@@ -1,0 +1,38 @@
+"""What all the plots share. Matplotlib is imported only when one is drawn."""
+
+from typing import TYPE_CHECKING, Any
+
+from jaxlik.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Positions in the user's own colour cycle, so that their style applies.
+MAIN, ACCENT, MUTED = "C0", "C3", "0.45"
+
+
+def axes(ax: "Axes | None", **subplot: Any) -> Any:
+    """The given axes, or those of a new figure."""
+    from matplotlib.axes import Axes
+
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        return plt.subplots(layout="constrained", subplot_kw=subplot)[1]
+    if not isinstance(ax, Axes):
+        raise InputError(f"ax must be one matplotlib Axes, not {ax!r:.60}.")
+    return ax
+
+
+def plain(text: Any) -> str:
+    """A user's name or label, which matplotlib must neither typeset nor hide from a legend."""
+    escaped = str(text).replace("$", r"\$")
+    return f" {escaped}" if escaped.startswith("_") else escaped
+
+
+def finish(ax: Any, xlabel: str, ylabel: str, legend: bool = True) -> "Axes":
+    """Label the axes, and add a legend if anything is labelled."""
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    if legend and ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize="small", framealpha=0.85)
+    return ax
