@@ -18,6 +18,8 @@ from jaxlik.likelihood.function import Local
 from jaxlik.likelihood.preparation import is_random, prepare
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import Declaration, expected_information
+from jaxlik.repeated.fitter import among_many
+from jaxlik.repeated.many import ManyFits, fit_many
 from jaxlik.solvers.loop import TOLERANCE
 from jaxlik.solvers.methods import Settings, maximise
 from jaxlik.solvers.starts import starts_around, starts_drawn
@@ -143,9 +145,26 @@ class Model:
         fit = Fit(self, problem, maximise(problem, settings, starts), cov_type)
         if cov_type == "expected":
             _ = fit.se  # a response that does not fit the likelihood is refused now
-        if not fit.converged:
+        if not fit.converged and not among_many.get():
             warnings.warn(fit.message, ConvergenceWarning, stacklevel=2)
         return fit
+
+    def fit_many(self, data: Any, *, each: Any, **options: Any) -> ManyFits:
+        """Fit many data sets at once. One that cannot be fitted spoils no other.
+
+        Args:
+            data: A dict of columns.
+            each: The name or names of the columns that have a leading axis over data sets, or True
+                for all. The others are shared. A pandas index along that axis labels the data sets.
+            **options: Those of `fit`; and `progress`, `batch_size`, `checkpoint` and `executor`.
+
+        Returns:
+            The fits, with `status`, `table()` and `test(null)` by data set. `[i]` gives a `Fit`.
+
+        Raises:
+            InputError: If the options or the likelihood cannot be used on any data set.
+        """
+        return fit_many(self, data, each, options)
 
     def _at(self, params: Any, data: Any) -> Problem:
         """The problem on the user's own scale, anchored at `params`."""

@@ -1,6 +1,5 @@
 """What every result made of replicates shares: their values, their statuses and the seed."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,8 @@ from jaxlik.errors import InputError
 from jaxlik.inputs.checks import whole_number
 from jaxlik.report import Reported
 from jaxlik.solvers.status import BOUNDARY, CONVERGED, DIVERGED, FAILED, STATUSES, Status
+from jaxlik.solvers.status import count_failures as count_failures
+from jaxlik.solvers.status import describe_failures as describe_failures
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,18 +32,6 @@ def value_codes(values: np.ndarray) -> np.ndarray:
         codes[np.isinf(values).any(axis=1)] = DIVERGED
         codes[np.isnan(values).any(axis=1)] = FAILED
     return codes
-
-
-def count_failures(codes: np.ndarray) -> dict[Status, int]:
-    """How many of these status codes are failures, by reason."""
-    counts = np.bincount(codes[codes > BOUNDARY])
-    return {STATUSES[code]: int(count) for code, count in enumerate(counts) if count}
-
-
-def describe_failures(failures: Mapping[Status, int]) -> str:
-    """Failures for a summary, as in "5 (3 diverged, 2 stalled)"."""
-    reasons = ", ".join(f"{count:,} {reason}" for reason, count in failures.items())
-    return f"{sum(failures.values()):,} ({reasons})" if failures else "0"
 
 
 def require_success(codes: np.ndarray, label: str, advice: str) -> None:

@@ -1,5 +1,6 @@
 """How a maximisation can end."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 
 import numpy as np
@@ -37,3 +38,15 @@ CONVERGED, BOUNDARY, DIVERGED, UNIDENTIFIED, STALLED, MAX_ITER, FAILED = (
 def is_converged(codes: np.ndarray) -> np.ndarray:
     """Which status codes count as converged."""
     return codes <= BOUNDARY
+
+
+def count_failures(codes: np.ndarray) -> dict[Status, int]:
+    """How many of these status codes are failures, by reason."""
+    counts = np.bincount(codes[codes > BOUNDARY])
+    return {STATUSES[code]: int(count) for code, count in enumerate(counts) if count}
+
+
+def describe_failures(failures: Mapping[Status, int]) -> str:
+    """Failures for a summary, as in "5 (3 diverged, 2 stalled)"."""
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in failures.items())
+    return f"{sum(failures.values()):,} ({reasons})" if failures else "0"

@@ -1,0 +1,249 @@
+"""A model and its fit options, matched to data sets of one shape."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlik.errors import InputError
+from jaxlik.fit import Fit
+from jaxlik.inputs.checks import unknown
+from jaxlik.inputs.columns import Column
+from jaxlik.inputs.layout import Path
+from jaxlik.inputs.source import Source
+from jaxlik.likelihood.function import Inputs
+from jaxlik.likelihood.objective import PerLane
+from jaxlik.likelihood.preparation import call_start, is_random
+from jaxlik.likelihood.problem import Problem
+from jaxlik.solvers.loop import TOLERANCE
+from jaxlik.solvers.refit import Drawn, Draws, Target
+from jaxlik.solvers.status import Status
+from jaxlik.tracing.graph import digest_of
+
+# Set while a fit is one of many, whose result counts the failures in place of a warning for each.
+among_many = ContextVar("among_many", default=False)
+
+EXAMPLE_WORDS = np.zeros(2, np.uint32)
+_MOST_EXAMPLES = 4  # that are fitted in search of one that converges
+
+
+class DataSets(Protocol):
+    """Data sets of one shape, each known by a seed and a number."""
+
+    @property
+    def varying(self) -> tuple[Path, ...]:
+        """The columns that differ between them."""
+
+    @property
+    def arrays(self) -> Any:
+        """The first argument of `drawing`'s function."""
+
+    @property
+    def limit(self) -> int | None:
+        """How many there are, unless there is no end to them."""
+
+    @property
+    def digest(self) -> str:
+        """Identifies them, in any process."""
+
+    def candidates(self) -> Iterable[int]:
+        """A few that may serve as an example."""
+
+    def drawing(self, paths: Sequence[Path]) -> Callable[[Any, Array, Array], tuple[Array, ...]]:
+        """A hashable JAX function of `arrays`, the seed's words and i that gives these columns."""
+
+    def data(self, seed_words: Any, index: int) -> Any:
+        """One data set, for `Model.fit`."""
+
+    def on_gap(self, seed_words: Any, index: int) -> None:
+        """Called for a data set with NaN in a column that is read. It may raise."""
+
+
+def checked_options(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """All the options of `model.fit`, with the defaults filled in."""
+    _, *listed = inspect.signature(model.fit).parameters.values()
+    defaults = {parameter.name: parameter.default for parameter in listed}
+    for name in options.keys() - defaults.keys():
+        raise unknown("option of fit", name, defaults)
+    if "seed" in options and options["seed"] is None:
+        raise InputError("The starts of many fits need a seed that repeats them, such as seed=0.")
+    return defaults | dict(options)
+
+
+class _Watched(Source):
+    """Data that note which columns are looked up."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        self.seen: set[Path] = set()
+
+    def column(self, path: Path) -> Column:
+        self.seen.add(path)
+        return super().column(path)
+
+
+@dataclass(frozen=True)
+class _AsRead:
+    """Drawn columns as a table holds them: of its types, and without the rows that it drops."""
+
+    draw: Any
+    dtypes: tuple[np.dtype, ...]
+    has_weights: bool
+
+    def __call__(self, arrays: Any, seed_words: Array, index: Array) -> Drawn:
+        own, kept = arrays
+        columns = [
+            x if kept is None or not x.ndim else x[kept] for x in self.draw(own, seed_words, index)
+        ]
+        weights = columns.pop().astype(float) if self.has_weights else None
+        return tuple(map(jax.lax.convert_element_type, columns, self.dtypes)), weights
+
+
+@dataclass(frozen=True, eq=False)
+class Fitter:
+    """Fits a model to data sets: one at a time, or in batches where its options allow that."""
+
+    model: Any
+    options: Mapping[str, Any]
+    data_sets: DataSets
+
+    def fit(self, data: Any) -> Fit:
+        """`model.fit`, with no warning."""
+        token = among_many.set(True)
+        try:
+            return self.model.fit(data, **self.options)
+        finally:
+            among_many.reset(token)
+
+    @cached_property
+    def _example(self) -> tuple[int, Any, Fit]:
+        fitted, errors = [], []
+        for index in self.data_sets.candidates():
+            data = self.data_sets.data(EXAMPLE_WORDS, index)
+            try:
+                fitted.append((index, data, self.fit(data)))
+            except InputError as error:
+                errors.append((index, error))
+                continue
+            if fitted[-1][2].status == Status.CONVERGED or len(fitted) == _MOST_EXAMPLES:
+                return fitted[-1]
+        if fitted:
+            return fitted[0]
+        index, error = errors[0]
+        if self.has_gap(self.data_sets.data(EXAMPLE_WORDS, index), self.data_sets.varying):
+            self.data_sets.on_gap(EXAMPLE_WORDS, index)
+        raise error
+
+    @property
+    def example(self) -> Fit:
+        """The fit of one data set. Making it refuses whatever `model.fit` would for them all."""
+        return self._example[2]
+
+    @property
+    def example_index(self) -> int:
+        return self._example[0]
+
+    def has_gap(self, data: Any, paths: Iterable[Path] | None = None) -> bool:
+        """Whether one of these varying columns holds NaN; by default, one that the fit reads."""
+        source = Source(data)
+        return any(source.column(p).missing is not None for p in paths or self._drawn_paths)
+
+    def _named(self, option: str) -> tuple[Path, ...]:
+        """The column that an option names, if it varies."""
+        given = self.options[option]
+        is_varying = isinstance(given, str | int) and (given,) in self.data_sets.varying
+        return ((given,),) if is_varying else ()
+
+    @property
+    def _paths(self) -> tuple[Path, ...]:
+        return tuple(p for p in self.example._problem.table.paths if p in self.data_sets.varying)
+
+    @property
+    def _drawn_paths(self) -> tuple[Path, ...]:
+        return self._paths + self._named("weights")
+
+    @cached_property
+    def _start_reads(self) -> set[Path]:
+        """The varying columns that a start function looks up."""
+        source = _Watched(self._example[1])
+        for start in (self.model.start, self.options["start"]):
+            call_start(start, source)
+        return source.seen.intersection(self.data_sets.varying)
+
+    @cached_property
+    def problem(self) -> Problem | None:
+        """The problem of which every data set is a lane, or None if they must be fitted alone."""
+        (_, data, fit), options = self._example, self.options
+        is_plain = (options["method"], options["n_starts"], options["max_iter"]) == (
+            "newton",
+            1,
+            None,
+        )
+        if (
+            not is_plain
+            or options["tol"] != TOLERANCE
+            or is_random(self.model.start, options["start"])
+            or self._named("cluster")
+            or not self._drawn_paths
+            or not self._start_reads <= set(self._paths)
+            or self.has_gap(data)
+            or (len(fit._problem.table.sizes) > 1 and fit._problem.table.n_dropped)
+        ):
+            return None
+        if not self._named("weights"):
+            return fit._problem
+        with suppress(InputError):  # rows of weight zero stay, since they differ between lanes
+            shared = {name: options[name] for name in ("fixed", "cluster", "missing")}
+            return self.model._prepare(data, override=options["start"], **shared)
+        return None
+
+    def _start_of(self, problem: Problem, replaced: Mapping[Path, np.ndarray]) -> np.ndarray:
+        coordinates, theta = problem.coordinates, problem.anchor
+        source = Source(problem.table.rebuild(replaced=replaced))
+        for start in (self.model.start, self.options["start"]):
+            if start is not None:
+                theta = coordinates.layout.flatten(call_start(start, source), "start", theta)
+        theta = coordinates.with_fixed(theta, {k: problem.anchor[k] for k in coordinates.fixed})
+        coordinates.check_inside(theta, "start")
+        return coordinates.unconstrain(theta)
+
+    def _starts(self, inputs: Inputs, count: int) -> np.ndarray:
+        """Each lane's own start, or NaN where it has none."""
+        assert self.problem is not None
+        pairs = zip(self.problem.table.paths, inputs.columns, strict=True)
+        own = {path: column.values for path, column in pairs if isinstance(column, PerLane)}
+        starts = np.full((count, 1, self.problem.coordinates.size), np.nan)
+        for lane in range(count):
+            with suppress(InputError), np.errstate(all="ignore"):
+                starts[lane] = self._start_of(self.problem, {p: own[p][lane] for p in own})
+        return starts
+
+    def batched(self) -> tuple[Draws, Target]:
+        """What `Refits` needs. There must be a `problem`."""
+        assert self.problem is not None
+        problem, table, data_sets = self.problem, self.problem.table, self.data_sets
+        dtypes = tuple(table.columns[table.paths.index(path)].dtype for path in self._paths)
+        draw = _AsRead(data_sets.drawing(self._drawn_paths), dtypes, bool(self._named("weights")))
+        draws = Draws(draw, (data_sets.arrays, table.kept[0]), self._paths, limit=data_sets.limit)
+        target = Target(problem, problem.coordinates.unconstrain(problem.anchor[None]))
+        return draws, replace(target, starts=self._starts) if self._start_reads else target
+
+    def fingerprint(self) -> dict[str, str]:
+        """What identifies the fits, in any process."""
+        problem, search = self.example._problem, self.example._search
+        table, settings = problem.table, search.settings
+        how = settings.name, settings.tol, settings.max_iter, self.example.cov_type
+        return {
+            "the data sets": digest_of(self.data_sets.digest, table.digest),
+            "the model": digest_of(problem.reading.graph.digest, problem.coordinates.constraints),
+            "the fit options": digest_of(
+                problem.coordinates.fixed, problem.anchor, search.starts, how
+            ),
+        }

@@ -1,0 +1,1 @@
+"""Simulation studies, power, sample size and calibration."""

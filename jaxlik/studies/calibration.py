@@ -1,0 +1,193 @@
+"""`jl.calibrate`: whether a fit's intervals keep their promise at its own sample size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxlik import engine
+from jaxlik.errors import InputError
+from jaxlik.fit import Fit
+from jaxlik.inputs.checks import fraction, listing, whole_number
+from jaxlik.inputs.layout import Path
+from jaxlik.likelihood.response import Simulator
+from jaxlik.repeated.fitter import Fitter, checked_options
+from jaxlik.repeated.job import FitJob
+from jaxlik.repeated.summaries import Estimates, Profiled
+from jaxlik.report import Report, percent
+from jaxlik.solvers.status import Status, describe_failures
+from jaxlik.studies.performance import completed
+from jaxlik.studies.tabulation import Outcome, Study, tabulate, with_error
+from jaxlik.studies.truth import Estimand
+
+_MOST_CANDIDATES = 32
+_SIGNIFICANT = 2.6  # Monte Carlo standard errors
+_TOLERATED = 0.2  # of the nominal share of misses
+
+
+@dataclass(frozen=True)
+class _Simulate:
+    draw: Any
+    key_impl: str
+    positions: tuple[int, ...]
+
+    def __call__(self, arrays: Any, seed_words: Array, index: Array) -> tuple[Array, ...]:
+        columns = self.draw(engine.replicate_key(seed_words, index, self.key_impl), arrays)
+        return tuple(columns[k] for k in self.positions)
+
+
+@dataclass(frozen=True, eq=False)
+class _Simulated:
+    """The data sets that a fitted model gives."""
+
+    simulator: Simulator
+    limit = None
+
+    @property
+    def varying(self) -> tuple[Path, ...]:
+        return tuple(self.simulator.problem.table.paths[k] for k in self.simulator.replaced)
+
+    @property
+    def arrays(self) -> Any:
+        return self.simulator.arrays
+
+    @property
+    def digest(self) -> str:
+        return self.simulator.digest
+
+    def candidates(self) -> range:
+        return range(_MOST_CANDIDATES)
+
+    def drawing(self, paths: Sequence[Path]) -> _Simulate:
+        positions = tuple(map(self.varying.index, paths))
+        return _Simulate(self.simulator.draw, self.simulator.key_impl, positions)
+
+    def data(self, seed_words: Any, index: int) -> Any:
+        return self.simulator.data(engine.replicate_key(seed_words, index, self.simulator.key_impl))
+
+    def on_gap(self, seed_words: Any, index: int) -> None:
+        """`data` has refused such a data set already."""
+
+
+def _inherited(fit: Fit) -> dict[str, Any]:
+    """Options that fit a simulated data set as the real one was. Its weights have become rows."""
+    problem, settings = fit._problem, fit._search.settings
+    start = fit._theta if fit.status == Status.CONVERGED else problem.anchor
+    options = {
+        "method": settings.method,
+        "start": problem.coordinates.layout.present(start),
+        "fixed": {problem.names[k]: problem.anchor[k] for k in problem.coordinates.fixed} or None,
+        "cov_type": fit.cov_type,
+        "n_starts": len(fit._search.starts),
+        "tol": settings.tol,
+        "max_iter": settings.max_iter if settings.is_limited else None,
+    }
+    return checked_options(fit.model, options)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration(Study):
+    """The result of `jl.calibrate`. Its table has a row for each parameter and interval."""
+
+    def _verdict(self, interval: str) -> str:
+        rows, misses = self._table[self._table["interval"] == interval], 1 - self.level
+        noise = _SIGNIFICANT * np.sqrt(self.level * misses / self.n_simulations)
+        gaps, margin = rows["coverage"] - self.level, max(noise, _TOLERATED * misses)
+        faults = [
+            f"{verb} for {listing(rows['parameter'][is_off])}"
+            for verb, is_off in (("too seldom", gaps < -margin), ("too often", gaps > margin))
+            if is_off.any()
+        ]
+        if faults:
+            return f"{interval.capitalize()} intervals cover {', and '.join(faults)}."
+        return f"{interval.capitalize()} intervals cover within {margin:.2g} of their level."
+
+    def _report(self) -> Report:
+        table = self._table
+        shown = table[["parameter", "interval", "truth"]].copy()
+        for name in ("coverage", "bias"):
+            shown[name] = list(map(with_error, table[name], table[f"{name}_mcse"]))
+        facts = {
+            "Data sets": self.n_simulations,
+            "Level": percent(self.level),
+            "Failed": describe_failures(self.failures),
+            "Seed": str(self.seed),
+        }
+        verdicts = " ".join(map(self._verdict, ("wald", "profile")))
+        notes = [verdicts, "Monte Carlo standard errors are in parentheses.", *self._notes]
+        return Report("Coverage of intervals, if the fitted model is true", facts, shown, notes)
+
+
+def calibrate(
+    fit: Fit,
+    *,
+    n_simulations: int = 1000,
+    level: float = 0.95,
+    of: Any = None,
+    seed: Any = None,
+    progress: bool | None = None,
+    batch_size: int | None = None,
+    checkpoint: Any = None,
+    executor: Any = None,
+) -> Calibration:
+    """Simulate from a fit and refit, to see whether its Wald and profile intervals can be trusted.
+
+    Args:
+        fit: A converged fit of a model that has a `response` or a `simulator`.
+        n_simulations: The number of data sets.
+        level: The nominal coverage of the intervals.
+        of: A function of the parameters, to study in their place.
+        seed: An integer or a JAX key. None draws one and records it.
+        progress: Whether to show a bar. None shows it for long runs.
+        batch_size: How many data sets are computed at once. It changes no draw.
+        checkpoint: A folder that keeps finished work, from which the same call resumes.
+        executor: A Dask client, whose workers then do the work.
+
+    Returns:
+        The result. Its `table()` has `parameter`, `interval`, `coverage`, `coverage_mcse`, `bias`
+        and the other measures of `jl.study`.
+
+    Raises:
+        InputError: If the fit has not converged, has a sandwich or cannot be simulated from.
+    """
+    options = engine.Options(seed, progress, batch_size, checkpoint, executor)
+    count = whole_number("n_simulations", n_simulations, most=engine.MAX_COUNT)
+    level = fraction("level", level)
+    if not isinstance(fit, Fit):
+        raise InputError(f"jl.calibrate needs the result of model.fit, not a {type(fit).__name__}.")
+    if not fit.converged or not fit.df:
+        raise InputError(f"jl.calibrate needs estimates to simulate from. {fit.message}")
+    data_sets, derived, coordinates = (
+        _Simulated(fit._simulator),
+        fit._derive(of),
+        fit._problem.coordinates,
+    )
+    layout = (derived or coordinates).layout
+    truth = fit._theta if derived is None else derived.values(fit._theta[None])[0]
+    if derived is None:  # an estimate on an edge only all but touches it
+        low, high = coordinates.limits
+        for edge in (low, high):
+            truth = np.where(
+                fit._solution.concerned[0] & (np.abs(truth - edge) < 1e-6), edge, truth
+            )
+    entries = tuple(k for k in range(layout.size) if derived or not coordinates.held[k])
+    summary = Profiled(Estimates(layout.size, derived), level, entries)
+    job = FitJob(Fitter(fit.model, _inherited(fit), data_sets), (summary,))
+    run = engine.run(job, count, options, label="simulations")
+
+    (profile,) = job.split(run.outputs)
+    wald = completed({name: profile[name] for name in ("status", "estimate", "se")}, level)
+    estimands = [Estimand(layout.names[k], k, truth[k], (k, 0)) for k in entries]
+    outcomes: Any = {
+        "wald": Outcome(layout, estimands, wald, by_likelihood=False),
+        "profile": Outcome(layout, estimands, profile, by_likelihood=True),
+    }
+    found = tabulate([data_sets], [{}], [outcomes], level, run.seed)
+    table = found._table.rename(columns={"estimator": "interval"}).filter(regex="^(?!relative_eff)")
+    first = ["parameter", "interval", "coverage", "coverage_mcse", "bias", "bias_mcse"]
+    by_parameter = np.arange(len(table)).reshape(2, -1).T.ravel()
+    table = table[[*first, *table.columns.drop(first)]].iloc[by_parameter].reset_index(drop=True)
+    parts = {field.name: getattr(found, field.name) for field in fields(found)}
+    return Calibration(**parts | {"_table": table})

@@ -1,0 +1,163 @@
+"""Estimators and tests that are JAX functions, computed in one program with their data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlik.engine import Stage, lanes_for
+from jaxlik.errors import InputError
+from jaxlik.inputs.layout import Layout, Path
+from jaxlik.inputs.source import Shape, assemble
+from jaxlik.repeated.summaries import analysis_words
+from jaxlik.studies.generation import Generated, data_words
+from jaxlik.studies.scenarios import Scenario, asked_for, parameters
+from jaxlik.studies.tracing import Traced, trace
+from jaxlik.tracing.graph import digest_of
+from jaxlik.tracing.mistakes import explained
+
+_MOST_LANES = 4096
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Estimate:
+    """What a function gives `jl.study` to have its standard errors and intervals judged too.
+
+    Args:
+        value: A number, an array or a dict of these. The others are shaped like it.
+        se: Standard errors. Without limits, they give a normal interval at the study's level.
+        lower: Lower limits. Given alone, they make a one-sided interval.
+        upper: Upper limits, likewise.
+    """
+
+    value: Any
+    se: Any = None
+    lower: Any = None
+    upper: Any = None
+
+
+class Form(NamedTuple):
+    """The names of a function's estimates, and which fields of an `Estimate` it gives."""
+
+    layout: Layout
+    fields: tuple[str, ...]
+    is_boolean: bool
+
+
+def _field(tree: Any, name: str) -> Any:
+    """One field of an `Estimate`, or of each in a dict. A plain number has only its value."""
+    if isinstance(tree, Mapping):
+        branches = {key: _field(branch, name) for key, branch in tree.items()}
+        return {key: branch for key, branch in branches.items() if branch is not None} or None
+    if isinstance(tree, Estimate):
+        return getattr(tree, name)
+    return tree if name == "value" else None
+
+
+def _aligned(layout: Layout, tree: Any, role: str) -> Array:
+    """The flat values of a tree that is shaped like some of the estimates; NaN for the rest."""
+    own, values = Layout.of(tree, role, jnp)
+    leaves, flat = {leaf.path: leaf for leaf in layout.leaves}, jnp.full(layout.size, jnp.nan)
+    for leaf in own.leaves:
+        if leaf.path not in leaves or leaf.shape not in (leaves[leaf.path].shape, ()):
+            raise InputError(f"{role} must be shaped like its value, but differs at {leaf.name!r}.")
+        flat = flat.at[leaves[leaf.path].span].set(values[leaf.span])
+    return flat
+
+
+@dataclass(frozen=True)
+class _CallEstimator:
+    role: str
+    shape: Shape
+    paths: tuple[Path, ...]
+    types: tuple[Any, ...]
+
+    def __call__(self, function: Any, key: Array, values: Scenario, *arrays: Array) -> Any:
+        data = assemble(self.shape, dict(zip(self.paths, arrays, strict=True)).get, lazy=True)
+        names = [parameter.name for parameter in parameters(function)]
+        with explained(self.role):
+            if names[:1] == ["key"]:
+                result = function(key, data, **values)
+            else:
+                result = function(data, **values, **({"key": key} if "key" in names else {}))
+        layout, flat = Layout.of(_field(result, "value"), f"What {self.role} returns", jnp)
+        given = {"estimate": flat}
+        for name in ("se", "lower", "upper"):
+            if (tree := _field(result, name)) is not None:
+                given[name] = _aligned(layout, tree, f"The {name} of {self.role}")
+        is_boolean = getattr(result, "dtype", None) == np.bool_
+        return Form(layout, tuple(given), is_boolean), given.values()
+
+
+def scenario_values(function: Any, scenario: Scenario) -> Scenario:
+    """The scenario values that a function of the data names."""
+    leads_with_key = [parameter.name for parameter in parameters(function)[:1]] == ["key"]
+    return asked_for(function, scenario, skip=1 + leads_with_key)
+
+
+def trace_function(function: Any, role: str, data_sets: Generated) -> Traced:
+    """Trace a function of the data. Its `form` is a `Form`."""
+    caller = _CallEstimator(role, data_sets.shape, data_sets.paths, data_sets.types)
+    return trace(caller, function, scenario_values(function, data_sets.scenario))
+
+
+def _read(function: Traced) -> set[int]:
+    """The positions of the columns that reach a function's result."""
+    graph = function.graph
+    live = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
+    return {k for k, value in enumerate(graph.inputs[1 + len(function.moving) :]) if value in live}
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _generate_and_apply(
+    generator: Traced, functions: tuple[Traced, ...], floats: Any, seed_words: Array, indices: Array
+) -> tuple[Array, Array]:
+    def one(index: Array) -> tuple[Array, Array]:
+        columns = generator(data_words(seed_words, index), floats)
+        words = analysis_words(seed_words, index)
+        parts = [part for function in functions for part in function(words, floats, *columns)]
+        gaps = [jnp.isnan(columns[k]).any() for k in sorted(set().union(*map(_read, functions)))]
+        return jnp.concatenate(parts), jnp.array(gaps, bool).any()
+
+    return jax.vmap(one)(indices)
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionJob:
+    """Generates each data set once, and applies every function to it."""
+
+    data_sets: Generated
+    functions: tuple[Traced, ...]
+
+    @property
+    def arrays(self) -> Any:
+        moving = {name for each in (self.data_sets.traced, *self.functions) for name in each.moving}
+        return {name: value for name, value in self.data_sets.arrays.items() if name in moving}
+
+    def _run(self, floats: Any, seed_words: Array, indices: np.ndarray) -> dict[str, Any]:
+        generator = self.data_sets.traced
+        values, gaps = _generate_and_apply(generator, self.functions, floats, seed_words, indices)
+        if (holed := np.asarray(gaps)).any():
+            self.data_sets.on_gap(seed_words, int(indices[holed][0]))
+        return {"values": values}
+
+    def stages(self) -> Sequence[Stage]:
+        largest = max(each.lane_bytes for each in (self.data_sets.traced, *self.functions))
+        data = 8 * sum(kind.size for kind in self.data_sets.types)
+        return [Stage(self._run, lanes_for(4 * largest, most=_MOST_LANES), 8 * largest + data)]
+
+    def fingerprint(self) -> dict[str, str]:
+        digests = (function.digest(self.data_sets.scenario) for function in self.functions)
+        return {"the data sets": self.data_sets.digest, "the functions": digest_of(*digests)}
+
+    def split(self, outputs: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+        """Each function's fields, with a row for each data set."""
+        sizes = [f.form.layout.size for f in self.functions for _ in f.form.fields]
+        blocks = iter(np.split(outputs["values"], np.cumsum(sizes)[:-1], axis=1))
+        return [{name: next(blocks) for name in f.form.fields} for f in self.functions]

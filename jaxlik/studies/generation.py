@@ -1,0 +1,160 @@
+"""The data sets that a user's generator gives in one scenario."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlik.engine import replicate_key
+from jaxlik.errors import InputError
+from jaxlik.inputs.layout import Path
+from jaxlik.inputs.source import Shape, Source, assemble, column_name
+from jaxlik.studies.scenarios import Scenario, asked_for, where
+from jaxlik.studies.tracing import Traced, floats_of, trace
+from jaxlik.tracing.compiler import quick_options
+from jaxlik.tracing.mistakes import explained
+
+_WIDEST = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
+_MOST_CANDIDATES = 32
+
+
+def data_words(seed_words: Any, index: Any) -> Array:
+    """The two words of the key from which data set `index` is generated."""
+    return jax.random.key_data(replicate_key(seed_words, index))
+
+
+class _Nesting(NamedTuple):
+    shape: Shape
+    paths: tuple[Path, ...]
+
+
+def _column(data: Any, source: Source, path: Path) -> Array:
+    """A column, of the type that it would have in data given to `Model.fit`."""
+    value = data
+    for key in path:
+        value = value[key]
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        column = source.column(path)
+        if column.is_text or column.missing is not None:
+            what = "text" if column.is_text else "NaN"
+            raise InputError(f"generate gives {what} in {column_name(path)}. Give numbers only.")
+        value = column.values
+    value = jnp.asarray(value)
+    if getattr(value.dtype, "kind", None) not in _WIDEST:
+        raise InputError(f"generate gives {value.dtype} in {column_name(path)}, not real numbers.")
+    return value.astype(_WIDEST[value.dtype.kind])
+
+
+@dataclass(frozen=True)
+class _CallGenerator:
+    types: tuple[Any, ...] = ()
+
+    def __call__(self, function: Any, key: Array, values: Scenario, *_: Array) -> Any:
+        with explained("generate"):
+            data = function(key, **values)
+            if data is None:
+                raise InputError("generate must return one data set, but it returns None.")
+            source = Source(data)
+            paths = tuple(source.paths())
+            return _Nesting(source.shape, paths), [_column(data, source, path) for path in paths]
+
+
+@dataclass(frozen=True)
+class Generate:
+    """A hashable function that gives some columns of data set i."""
+
+    traced: Traced
+    positions: tuple[int, ...]
+
+    def __call__(self, floats: Any, seed_words: Array, index: Array) -> tuple[Array, ...]:
+        columns = self.traced(data_words(seed_words, index), floats)
+        return tuple(columns[k] for k in self.positions)
+
+
+@partial(jax.jit, static_argnums=0, compiler_options=quick_options())
+def _one(traced: Traced, floats: Any, seed_words: Array, index: Array) -> list[Array]:
+    return traced(data_words(seed_words, index), floats)
+
+
+@dataclass(frozen=True, eq=False)
+class Generated:
+    """The data sets of one scenario."""
+
+    traced: Traced
+    scenario: Scenario
+    limit = None
+
+    @classmethod
+    def of(cls, generate: Any, scenario: Scenario) -> "Generated":
+        """Trace `generate(key, **scenario)`."""
+        if not callable(generate):
+            raise InputError(f"generate must be a function of a key, not {generate!r:.60}.")
+        values = asked_for(generate, scenario, skip=1, is_open=True)
+        data_sets = cls(trace(_CallGenerator(), generate, values), scenario)
+        if not data_sets.varying:
+            raise InputError(
+                f"generate gives the same data for every key{where(scenario)}. Draw with its key, "
+                "as in jax.random.normal(key, (n,)): NumPy's generators would run only once."
+            )
+        return data_sets
+
+    @property
+    def shape(self) -> Shape:
+        return self.traced.form.shape
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.traced.form.paths
+
+    @cached_property
+    def types(self) -> tuple[Any, ...]:
+        """The shape and dtype of each column."""
+        kinds = (self.traced.graph.types[value] for value in self.traced.graph.outputs)
+        return tuple(jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in kinds)
+
+    @cached_property
+    def varying(self) -> tuple[Path, ...]:
+        """The columns that depend on the key."""
+        graph = self.traced.graph
+        drawn = graph.downstream(graph.inputs[:1])
+        return tuple(
+            p for p, value in zip(self.paths, graph.outputs, strict=True) if value in drawn
+        )
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return floats_of(self.scenario)
+
+    @property
+    def digest(self) -> str:
+        return self.traced.digest(self.scenario) + repr(self.paths)
+
+    def candidates(self) -> range:
+        return range(_MOST_CANDIDATES)
+
+    def drawing(self, paths: Sequence[Path]) -> Generate:
+        """The function of `arrays`, the seed's words and i that gives these columns."""
+        return Generate(self.traced, tuple(map(self.paths.index, paths)))
+
+    def data(self, seed_words: Any, index: int) -> Any:
+        """Data set `index` as NumPy arrays, nested as the generator gave it."""
+        floats = {name: self.arrays[name] for name in self.traced.moving}
+        drawn = _one(self.traced, floats, np.asarray(seed_words), np.int64(index))
+        columns = dict(zip(self.paths, drawn, strict=True))
+        return assemble(self.shape, lambda path: np.array(columns[path]), lazy=False)
+
+    def on_gap(self, seed_words: Any, index: int) -> None:
+        """Raise the error for a data set that holds NaN."""
+        source = Source(self.data(seed_words, index))
+        holed = (column_name(p) for p in self.paths if source.column(p).missing is not None)
+        raise InputError(
+            f"generate gives NaN in {next(holed, 'the data')} of data set {index}"
+            f"{where(self.scenario)}. Check it for a value outside a distribution's domain, or "
+            "the logarithm or root of a negative number. To study missing data, give a column "
+            "that marks the missing values."
+        )

@@ -1,0 +1,137 @@
+"""The scenarios of a study, and which of their values a user's function asks for."""
+
+import inspect
+import itertools
+import math
+import numbers
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlik.errors import InputError
+from jaxlik.inputs.checks import listing
+
+Scenario = Mapping[str, Any]
+MOST_SCENARIOS = 10_000
+_FORM = "grid must be a dict of lists, such as {'n': [15, 50]}, or a list of dicts"
+
+
+def _levels(values: Any) -> list[Any]:
+    is_one = isinstance(values, str | Mapping) or getattr(values, "ndim", 1) == 0
+    if is_one or not isinstance(values, Iterable):
+        return [values]
+    return list(itertools.islice(values, MOST_SCENARIOS + 1))
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy or JAX number as a Python one, and an array as a private copy."""
+    if not isinstance(value, np.generic | np.ndarray | jax.Array):
+        return value
+    return np.array(value) if value.ndim else value.item()
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def expand(grid: Any, reserved: Collection[str]) -> list[Scenario]:
+    """Every scenario of a grid; the last name varies fastest. `reserved` names are refused."""
+    if isinstance(grid, Mapping):
+        levels = [_levels(values) for values in grid.values()]
+        count = math.prod(map(len, levels))
+        rows: Any = (dict(zip(grid, row, strict=True)) for row in itertools.product(*levels))
+    else:
+        rows = [{}] if grid is None else grid
+        rows = rows.to_dict("records") if hasattr(rows, "columns") else rows
+        if not isinstance(rows, Sequence) or not all(isinstance(row, Mapping) for row in rows):
+            raise InputError(f"{_FORM}, not {grid!r:.60}.")
+        count = len(rows)
+    if not 1 <= count <= MOST_SCENARIOS:
+        raise InputError(f"grid must give from 1 to {MOST_SCENARIOS:,} scenarios, not {count:,}.")
+    scenarios = [{name: _plain(value) for name, value in row.items()} for row in rows]
+    for name in names_of(scenarios):
+        if not isinstance(name, str):
+            raise InputError(f"{_FORM}, whose names are text, but it has the name {name!r}.")
+        if name == "key" or name in reserved:
+            raise InputError(
+                f"A scenario value cannot be called {name!r}, which jaxlik uses itself. Rename it "
+                "in grid and in the functions that take it."
+            )
+        given = [scenario for scenario in scenarios if _is_number(scenario.get(name))]
+        if any(math.isnan(scenario[name]) for scenario in given):
+            raise InputError(f"grid gives NaN for {name!r}.")
+        if any(isinstance(scenario[name], float) for scenario in given):  # as in [0, 0.5, 1]
+            for scenario in given:
+                scenario[name] = float(scenario[name])
+    return list(scenarios)
+
+
+def names_of(scenarios: Iterable[Scenario]) -> list[str]:
+    """The names that occur, in order."""
+    return list(dict.fromkeys(name for scenario in scenarios for name in scenario))
+
+
+def parameters(function: Any) -> list[inspect.Parameter]:
+    """A function's parameters, or none if it does not tell."""
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def asked_for(function: Any, scenario: Scenario, *, skip: int, is_open: bool = False) -> Scenario:
+    """The values that a function names after its first `skip` parameters, or all for `**values`.
+
+    A bare wrapper, `(*args, **kwargs)`, gets them all only if `is_open`.
+    """
+    listed = parameters(function)
+    kinds = {parameter.kind for parameter in listed}
+    is_wrapper = inspect.Parameter.VAR_POSITIONAL in kinds
+    if inspect.Parameter.VAR_KEYWORD in kinds and (is_open or not is_wrapper):
+        return scenario
+    named = {parameter.name for parameter in listed[skip:]}
+    return {name: value for name, value in scenario.items() if name in named}
+
+
+def require_used(scenarios: Sequence[Scenario], used: Collection[str]) -> None:
+    """Refuse a scenario value that no function takes, since it would change nothing."""
+    if idle := [name for name in names_of(scenarios) if name not in used]:
+        raise InputError(
+            f"No function takes the scenario value {listing(map(repr, idle))}. Name it as an "
+            f"argument, as in generate(key, {idle[0]})."
+        )
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, np.ndarray | list):
+        return tuple(map(_shown, value.tolist() if isinstance(value, np.ndarray) else value))
+    if value is None or isinstance(value, numbers.Number | str | tuple):
+        return value
+    return getattr(value, "__name__", None) or " ".join(repr(value).split())[:60]
+
+
+def labels(scenarios: Sequence[Scenario]) -> dict[str, list[Any]]:
+    """The columns that stand for the scenarios in a table. A function appears by its name."""
+    columns = {}
+    for name in names_of(scenarios):
+        values = [scenario.get(name) for scenario in scenarios]
+        column = [_shown(value) for value in values]
+        namesakes: dict[str, dict[int, None]] = {}  # as lambdas are
+        for value, shown in zip(values, column, strict=True):
+            if callable(value):
+                namesakes.setdefault(shown, {})[id(value)] = None
+        columns[name] = [
+            f"{shown} {list(namesakes[shown]).index(id(value)) + 1}"
+            if callable(value) and len(namesakes[shown]) > 1
+            else shown
+            for value, shown in zip(values, column, strict=True)
+        ]
+    return columns
+
+
+def where(scenario: Scenario) -> str:
+    """A phrase that places a message in its scenario, or nothing if there is no grid."""
+    values = listing(f"{name}={_shown(value)!r:.40}" for name, value in scenario.items())
+    return f" where {values}" if values else ""

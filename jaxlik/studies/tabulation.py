@@ -1,0 +1,212 @@
+"""From each estimator's results in each scenario, to the table of a study."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxlik.inputs.layout import Layout
+from jaxlik.repeated.fitter import DataSets
+from jaxlik.repeated.job import Fields
+from jaxlik.report import Report, number, percent
+from jaxlik.resampling.results import require_success
+from jaxlik.solvers.status import (
+    BOUNDARY,
+    STATUSES,
+    count_failures,
+    describe_failures,
+    is_converged,
+)
+from jaxlik.studies.measures import MEASURES, Mean, measure, squared_error
+from jaxlik.studies.results import Simulations, side_by_side
+from jaxlik.studies.scenarios import Scenario, labels
+from jaxlik.studies.truth import Estimand
+
+FAILURE_COLUMNS = ("n_failed", *(f"n_{status}" for status in STATUSES[BOUNDARY + 1 : -1]))
+COLUMNS = (
+    "estimator",
+    "parameter",
+    "truth",
+    *(name + suffix for name in MEASURES for suffix in ("", "_mcse")),
+    *FAILURE_COLUMNS,
+    "n_no_interval",
+)
+_SHOWN = {
+    "bias": "bias",
+    "emp_se": "emp_se",
+    "model_se": "model_se",
+    "mse": "mse",
+    "relative_efficiency": "efficiency",
+    "coverage": "coverage",
+}
+_MOST_NOTES = 12
+
+
+def failure_counts(codes: np.ndarray) -> dict[str, int]:
+    """A table's `n_failed`, and those of them that have a solver's verdict as their reason."""
+    failures = count_failures(codes)
+    by_reason = (failures.get(status, 0) for status in STATUSES[BOUNDARY + 1 : -1])
+    return dict(zip(FAILURE_COLUMNS, (sum(failures.values()), *by_reason), strict=True))
+
+
+def with_error(value: float, error: float) -> str:
+    """A value and its Monte Carlo error, as in 0.954 (0.007), to the error's first digit or two."""
+    if not 0 < error < np.inf or not np.isfinite(value):
+        return number(value)
+    places = -int(np.floor(np.log10(error / 2)))
+    if not 0 <= places <= 8:
+        digits = int(np.log10(max(abs(value), error)) - np.log10(error)) + 2
+        return f"{value:.{digits}g} ({error:.1g})"
+    return f"{value:.{places}f} ({error:.{places}f})"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One estimator's results in one scenario.
+
+    Attributes:
+        fields: `status` and `estimate`; and `se`, `lower` and `upper`, if it has them.
+        by_likelihood: Whether its intervals invert a likelihood ratio, which a fit that diverges
+            or is unidentified still has.
+    """
+
+    layout: Layout
+    estimands: Sequence[Estimand]
+    fields: Fields
+    by_likelihood: bool
+
+    def _of(self, position: int) -> Fields:
+        names = [name for name in ("estimate", "se", "lower", "upper") if name in self.fields]
+        return {name: self.fields[name][:, position] for name in names}
+
+    def columns(self, label: Hashable) -> Fields:
+        """Its columns of `replicates`."""
+        is_bare = self.layout.names == ("theta",)
+        return {
+            ".".join(
+                [str(label), *[name] * (not is_bare), *[field] * (field != "estimate")]
+            ): values
+            for position, name in enumerate(self.layout.names)
+            for field, values in self._of(position).items()
+        }
+
+    def squared_errors(self) -> dict[Any, Mean]:
+        """The mean squared error of each estimand, by its identity."""
+        estimates, converged = self.fields["estimate"], is_converged(self.fields["status"])
+        return {
+            each.identity: squared_error(estimates[:, each.position], converged, each.truth)
+            for each in self.estimands
+        }
+
+    def rows(self, references: Mapping[Any, Mean]) -> Iterator[dict[str, Any]]:
+        """A row of the table for each estimand."""
+        converged, failures = (
+            is_converged(self.fields["status"]),
+            failure_counts(self.fields["status"]),
+        )
+        for name, position, truth, identity in self.estimands:
+            fields, absent = self._of(position), 0
+            if "lower" in fields:
+                if failures["n_failed"] and not self.by_likelihood:
+                    fields["lower"] = np.where(converged, fields["lower"], np.nan)
+                absent = np.count_nonzero(converged & ~(fields["lower"] <= fields["upper"]))
+            measures = measure(fields, converged, truth, references.get(identity))
+            yield {
+                "parameter": name,
+                "truth": truth,
+                **measures,
+                **failures,
+                "n_no_interval": absent,
+            }
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Study(Simulations):
+    """The result of `jl.study`.
+
+    A data set's `status` is the worst of its estimators', each of which is in `replicates`.
+
+    Attributes:
+        level: The nominal coverage of the intervals.
+    """
+
+    level: float
+    _notes: tuple[str, ...]
+
+    def _report(self) -> Report:
+        table = self._table[:1000]
+        keys = [*self._scenarios, "estimator"]
+        if table["parameter"].nunique() > 1 or table["parameter"].iloc[0] != "theta":
+            keys.append("parameter")
+        shown = self._table[keys].copy()
+        for name, heading in _SHOWN.items():
+            is_trivial = name == "relative_efficiency" and table["estimator"].nunique() == 1
+            if table[name].notna().any() and not is_trivial:
+                pairs = zip(self._table[name], self._table[f"{name}_mcse"], strict=True)
+                shown[heading] = [with_error(*pair) for pair in pairs]
+        if self.n_failed:
+            shown["n_failed"] = self._table["n_failed"]
+        facts = {
+            "Data sets in a scenario": self.n_simulations,
+            "Level": percent(self.level),
+            "Failed": describe_failures(self.failures),
+            "Seed": str(self.seed),
+        }
+        notes = ["Monte Carlo standard errors are in parentheses.", *self._notes]
+        return Report("Simulation study", facts, shown, notes)
+
+
+def _notes(codes: Mapping[Hashable, np.ndarray], rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    notes = [
+        f"{label} failed on {describe_failures(failures)} of {len(own):,} data sets."
+        for label, own in codes.items()
+        if (failures := count_failures(own))
+    ][:_MOST_NOTES]
+    if notes:
+        notes.append(
+            "Failures are left out of bias, standard errors and MSE. In coverage they are misses, "
+            "unless a profile interval exists all the same."
+        )
+    if any(row["n_no_interval"] and not np.isnan(row["coverage"]) for row in rows):
+        notes.append(
+            "Some estimates have no interval, as on the edge of a domain. They are misses in "
+            "coverage, and table() counts them as n_no_interval."
+        )
+    return notes
+
+
+def tabulate(
+    data_sets: Sequence[DataSets],
+    scenarios: Sequence[Scenario],
+    outcomes: Sequence[Mapping[Hashable, Outcome]],
+    level: float,
+    seed: Any,
+) -> Study:
+    """Summarise the outcomes, which are by scenario and then by estimator."""
+    import pandas as pd
+
+    codes = {
+        k: np.concatenate([each[k].fields["status"] for each in outcomes]) for k in outcomes[0]
+    }
+    for label, own in codes.items():
+        advice = "Try it on one data set from generate, to see why."
+        require_success(own, f"simulations of estimator {label!r}", advice)
+    shown, rows, blocks = labels(scenarios), [], []
+    for number_, by_label in enumerate(outcomes):
+        scenario = {name: column[number_] for name, column in shown.items()}
+        references = next(iter(by_label.values())).squared_errors()
+        for label, outcome in by_label.items():
+            rows += [{**scenario, "estimator": label, **row} for row in outcome.rows(references)]
+        blocks.append({k: v for label, o in by_label.items() for k, v in o.columns(label).items()})
+    return Study(
+        *side_by_side(blocks),
+        np.maximum.reduce(list(codes.values())),
+        seed,
+        tuple(data_sets),
+        shown,
+        {f"{label}.status": own for label, own in codes.items()},
+        pd.DataFrame(rows),
+        level,
+        tuple(_notes(codes, rows)),
+    )

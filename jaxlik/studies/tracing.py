@@ -1,0 +1,119 @@
+"""Tracing a user's function of a key and a scenario, so that scenarios share compiled code."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlik.errors import InputError
+from jaxlik.studies.scenarios import Scenario
+from jaxlik.tracing.capture import capture
+from jaxlik.tracing.graph import Graph, digest_of
+from jaxlik.tracing.snapshot import Snapshot
+
+_KEY_WORDS = jax.ShapeDtypeStruct((2,), np.uint32)
+_KEY_KINDS = ("philox4x32", "threefry2x32")  # the quicker first; jax.random.poisson refuses it
+
+
+class Caller(Hashable, Protocol):
+    """How to call one kind of function."""
+
+    @property
+    def types(self) -> tuple[Any, ...]:
+        """The shape and dtype of each further array."""
+
+    def __call__(self, function: Any, key: Array, values: Scenario, *arrays: Array) -> Any:
+        """The form of the function's result, and its arrays."""
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A hashable function of a key's two words, a scenario's floats and further arrays.
+
+    Attributes:
+        moving: The scenario values that are arguments. The others are part of the graph.
+        form: How the arrays that it gives are nested.
+    """
+
+    graph: Graph
+    moving: tuple[str, ...]
+    form: Any = field(compare=False)
+
+    def __call__(self, words: Array, floats: Mapping[str, Any], *arrays: Any) -> list[Array]:
+        return self.graph(words, *(floats[name] for name in self.moving), *arrays)
+
+    @property
+    def lane_bytes(self) -> int:
+        """The size of the largest array that differs between data sets."""
+        graph = self.graph
+        own = graph.downstream((graph.inputs[0], *graph.inputs[1 + len(self.moving) :]))
+        return 8 * max(graph.types[value].size for value in own)
+
+    def digest(self, scenario: Scenario) -> str:
+        """Identifies what is computed in this scenario, in any process."""
+        return digest_of(self.graph.digest, *(np.asarray(scenario[name]) for name in self.moving))
+
+
+def floats_of(scenario: Scenario) -> dict[str, np.ndarray]:
+    """The values that can be arguments of compiled code."""
+    return {
+        name: np.asarray(value, float)
+        for name, value in scenario.items()
+        if isinstance(value, float) or (isinstance(value, np.ndarray) and value.dtype.kind == "f")
+    }
+
+
+@lru_cache(maxsize=512)
+def _attempt(
+    caller: Caller,
+    function: Snapshot,
+    static: tuple[tuple[str, Snapshot], ...],
+    moving: tuple[tuple[str, tuple[int, ...]], ...],
+    key_kind: str,
+) -> Traced:
+    names, forms = tuple(name for name, _ in moving), []
+
+    def flat(words: Array, *arrays: Array) -> tuple[Array, ...]:
+        values = {name: held.function for name, held in static}
+        values.update(zip(names, arrays, strict=False))
+        key = jax.random.wrap_key_data(words, impl=key_kind)
+        form, results = caller(function.function, key, values, *arrays[len(names) :])
+        forms[:] = [form]
+        return tuple(results)
+
+    floats = (jax.ShapeDtypeStruct(shape, float) for _, shape in moving)
+    return Traced(capture(flat, [_KEY_WORDS, *floats, *caller.types]), names, forms[0])
+
+
+def _either_key(attempt: Callable[[str], Traced]) -> Traced:
+    try:
+        return attempt(_KEY_KINDS[0])
+    except InputError:
+        return attempt(_KEY_KINDS[1])
+
+
+def trace(caller: Caller, function: Any, values: Scenario) -> Traced:
+    """Trace a function with as many of its floats left as arguments as it allows."""
+    snapshot, floats = Snapshot(function), floats_of(values)
+
+    def moving(names: list[str]) -> Traced:
+        static = tuple((k, Snapshot(value)) for k, value in values.items() if k not in names)
+        shapes = tuple((name, floats[name].shape) for name in names)
+        return _either_key(lambda kind: _attempt(caller, snapshot, static, shapes, kind))
+
+    try:
+        return moving(list(floats))
+    except InputError:
+        if not floats:
+            raise
+    traced = moving([])  # some float sets a size, picks a branch or goes to NumPy
+    for name in floats if len(floats) > 1 else ():
+        try:
+            traced = moving([*traced.moving, name])
+        except InputError:
+            continue
+    return traced
