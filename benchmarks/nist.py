@@ -99,7 +99,7 @@ class Problem:
         return bool(np.sum(self.residuals(b) ** 2) <= self.rss * (1 + 1e-6) + 1e-24)
 
     def model(self, b, form, sd=None):
-        """The model from the start `b`, whose SD starts at `sd` or else at that of the residuals."""
+        """The model from the start `b`, whose SD starts at `sd` or else at the residuals'."""
         curve, sd = self.curve, sd or np.sqrt(np.mean(self.residuals(b) ** 2))
         link = jnp.exp if form == "log" else jnp.asarray
         return jl.Model(

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlik.solvers.lanes import Lanes, choose
 from jaxlik.solvers.quadratic import Quadratic
 
-_NEAR = 0.03  # in standard errors; farther out, slow progress says nothing
+_NEAR = 0.1  # in standard errors; farther out, slow progress says nothing
 _RUN = 3  # consecutive steps that make a drift
 _REAL_GAIN = 1e-3
 
@@ -26,7 +26,8 @@ class Drift(Lanes):
         running: Coordinates that head for infinity.
         loose: Coordinates whose variance grows without limit; those that run, and perhaps others.
         age: Evaluations since `point`.
-        noisy: Whether rounding has swamped the gains since then, so that a maximum could be fake.
+        swamped: Whether rounding error has since grown as large as the gains.
+        first_variances: The variances when progress first became slow.
     """
 
     point: np.ndarray
@@ -35,26 +36,49 @@ class Drift(Lanes):
     direction: np.ndarray
     running: np.ndarray
     loose: np.ndarray
-    noisy: np.ndarray
+    swamped: np.ndarray
     age: np.ndarray
     streak: np.ndarray
     last_step: np.ndarray
     last_variances: np.ndarray
+    first_variances: np.ndarray
 
     @classmethod
     def none(cls, count: int, size: int) -> "Drift":
-        point, direction, step, variances = np.full((4, count, size), np.nan)
+        point, direction, step, last, first = np.full((5, count, size), np.nan)
         value, distance = np.full((2, count), np.nan)
         running, loose = np.zeros((2, count, size), bool)
         age, streak = np.zeros((2, count), int)
-        noisy = np.zeros(count, bool)
+        swamped = np.zeros(count, bool)
         return cls(
-            point, value, distance, direction, running, loose, noisy, age, streak, step, variances
+            point,
+            value,
+            distance,
+            direction,
+            running,
+            loose,
+            swamped,
+            age,
+            streak,
+            step,
+            last,
+            first,
         )
 
     def is_live(self, value: np.ndarray) -> np.ndarray:
         """Where a drift was seen and nothing of substance has been gained since."""
-        return value < self.value + _REAL_GAIN
+        return self.swamped | (value < self.value + _REAL_GAIN)
+
+    def in_doubt(self, value: np.ndarray) -> np.ndarray:
+        """The lanes that have just left a drift, whether for a maximum or through rounding error."""
+        return np.flatnonzero(
+            (self.age == 1) & ~np.isnan(self.value) | (self.age > 1) & self.is_live(value)
+        )
+
+    def weigh(self, lanes: np.ndarray, value: np.ndarray, noise: np.ndarray) -> None:
+        """Take note of how much rounding error these lanes' values have."""
+        is_no_gain = value - self.value[lanes] < _REAL_GAIN + 30 * noise
+        self.swamped[lanes] = is_no_gain & (noise > 0.02 * self.distance[lanes] ** 2)
 
     def watch(
         self,
@@ -76,7 +100,6 @@ class Drift(Lanes):
             last_distance: The estimated distance before that trial.
         """
         self.age += 1
-        self.noisy |= ~faithful & (last_distance > 0.1 * self.distance)
         is_slow = (model.distance > 0.3 * last_distance) & (model.distance < _NEAR)
         watched = moved & faithful & is_slow
         if not watched.any():
@@ -90,8 +113,12 @@ class Drift(Lanes):
         self.streak = np.where(continues, self.streak + 1, np.where(moved, 0, self.streak))
         self.last_step = choose(watched, step, self.last_step)
         self.last_variances = choose(watched, variances, self.last_variances)
+        is_first = np.isnan(self.first_variances[:, 0]) | (
+            (self.streak == 1) & ~self.is_live(value)
+        )
+        self.first_variances = choose(watched & is_first, variances, self.first_variances)
         seen = continues & (self.streak >= _RUN)
         self.point[seen], self.value[seen], self.age[seen] = point[seen], value[seen], 0
         self.distance[seen], self.direction[seen] = model.distance[seen], step[seen]
         self.running[seen], self.loose[seen] = running[seen], loose[seen]
-        self.noisy[seen] = False
+        self.loose[seen] |= variances[seen] > 100 * self.first_variances[seen]

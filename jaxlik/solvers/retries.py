@@ -6,16 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlik.likelihood.problem import Problem
-from jaxlik.solvers.curvature import Bfgs, Bhhh, run_curvature
+from jaxlik.solvers.curvature import Bhhh, run_curvature
 from jaxlik.solvers.first_order import run_lbfgs
-from jaxlik.solvers.loop import IDLE_GAIN, is_finite
+from jaxlik.solvers.loop import IDLE_GAIN, climb, is_finite, rounding_error
+from jaxlik.solvers.matrix_free import LANE
 from jaxlik.solvers.quadratic import Quadratic, natural_scale
 from jaxlik.solvers.solve import solve
-from jaxlik.solvers.status import BOUNDARY, CONVERGED, DIVERGED, FAILED, STALLED
+from jaxlik.solvers.starts import starts_around, winners
+from jaxlik.solvers.status import BOUNDARY, CONVERGED, DIVERGED, FAILED, MAX_ITER, STALLED
 from jaxlik.solvers.trail import Trail
 from jaxlik.solvers.verdict import Solution
+from jaxlik.tracing.compiler import is_small
 
 _SAME_HEIGHT = 1e-5
+_SCATTERED = 9
 
 
 class Attempt(NamedTuple):
@@ -75,46 +79,85 @@ def _nudged(problem: Problem, trail: Trail) -> Trail:
     return trail
 
 
-def _detours(problem: Problem, first: Attempt, max_iter: int) -> Iterator[Trail]:
-    """Trails that are worth finishing by Newton's method, the cheapest first."""
-    if first.solution.status[0] == STALLED or not first.trail.steps[0]:
-        yield _nudged(problem, first.trail)
-    if not _looks_concave(problem, first.trail):
-        for curvature in (Bfgs,) if problem.is_total else (Bhhh, Bfgs):
-            trail = Trail(first.trail.starts)
-            run_curvature(curvature, problem, trail, max_iter)
+def _beyond(problem: Problem, first: Attempt) -> Iterator[Trail]:
+    """A trail that goes on far past a drift, if that gains much. One wild row can feign a drift."""
+    trail, solution = first.trail.branch(0, first.trail.steps[0]), first.solution
+    trail.end_at(0, solution.point[0], solution.value[0])
+    step = solution.loose * (solution.point - trail.points[0][max(trail.steps[0] - 1, 0)])
+    objective = problem.objective()
+    for stride in np.logspace(3, 18, 6):
+        point = solution.point + stride * step
+        gain = objective(point, LANE).value - solution.value
+        if not gain[0] > -IDLE_GAIN:
+            return
+        if gain[0] > IDLE_GAIN:
+            trail(LANE, point, solution.value + gain)
             yield trail
-    if first.solution.status[0] == STALLED:  # L-BFGS follows the crease along a kink
-        trail = first.trail.branch(0, 0)
-        run_lbfgs(problem.objective(), trail, 0, max_iter, least_gain=1e-11)
+            return
+
+
+def _detours(problem: Problem, first: Attempt, max_iter: int) -> Iterator[Trail]:
+    """Trails that are worth finishing by Newton's method, the likeliest first."""
+    status, start, objective = first.solution.status[0], first.trail.starts, problem.objective()
+    if status in (STALLED, MAX_ITER) or not first.trail.steps[0]:
+        yield _nudged(problem, first.trail)
+    if status == DIVERGED:
+        yield from _beyond(problem, first)
+    is_concave, budget = _looks_concave(problem, first.trail), max_iter // 2
+    if not is_concave:
+        climb(objective, start, max_iter=budget, record=(trail := Trail(start)), cautious=True)
         yield trail
+    if status == STALLED or not is_concave:  # L-BFGS can also follow the crease along a kink
+        least_gain = 1e-11 if status == STALLED else IDLE_GAIN
+        run_lbfgs(objective, trail := Trail(start), 0, budget, least_gain)
+        yield trail
+    if is_concave or not is_small(objective.rows * start.size):
+        return
+    if not problem.is_total:
+        run_curvature(Bhhh, problem, trail := Trail(start), budget // 4)
+        yield trail
+    yield Trail(starts_around(problem, start[0], _SCATTERED, np.zeros(1, int))[1:])
 
 
-def _is_better(new: Solution, old: Solution) -> bool:
+def winning(solution: Solution, trail: Trail) -> Attempt:
+    """The best of the lanes."""
+    if len(solution) == 1:
+        return Attempt(solution, trail)
+    (best,) = winners(solution, len(solution))
+    return Attempt(solution.take([best]), trail.branch(best, trail.steps[best]))
+
+
+def _is_better(problem: Problem, new: Solution, old: Solution) -> bool:
     if new.status[0] == FAILED or _is_unbounded(new):
         return False
     gain = new.value[0] - old.value[0]
     if old.status[0] == DIVERGED:  # far along a drift, rounding error alone can look like a gain
-        return bool(gain > IDLE_GAIN and new.status[0] <= DIVERGED)
+        if gain <= IDLE_GAIN or new.status[0] > DIVERGED:
+            return False
+        objective = problem.objective()
+        noise = rounding_error(objective, new.point, LANE, objective(new.point, LANE))
+        return bool(gain > 30 * noise[0])
     return bool(gain > _SAME_HEIGHT or (gain > -_SAME_HEIGHT and new.status[0] <= BOUNDARY))
 
 
+@np.errstate(all="ignore")
 def retry(problem: Problem, first: Attempt, method: str, tol: float, max_iter: int) -> Attempt:
     """The best of several attempts. None wins by converging at a lower likelihood."""
     best = first
     if method != "newton" and not _is_unbounded(first.solution):
         # Other methods leap past the steady drift by which Newton's method tells what runs off.
-        values = np.array(first.trail.values[0])
-        trail = first.trail.branch(0, max(np.argmax(values > first.solution.value[0] - 0.5) - 1, 0))
+        near_top = np.argmax(np.array(first.trail.values[0]) > first.solution.value[0] - 0.5)
+        trail = first.trail.branch(0, np.clip(near_top - 1, 0, first.trail.steps[0] // 2))
         solution = conclude_trail(problem, trail, tol, max_iter)
-        if solution.value[0] > first.solution.value[0] - _SAME_HEIGHT:
+        is_lower = solution.value[0] < first.solution.value[0] - _SAME_HEIGHT
+        if solution.status[0] == DIVERGED or not is_lower:
             best = Attempt(solution, trail)
     if best.solution.status[0] <= BOUNDARY or _is_unbounded(best.solution):
         return best
     for trail in () if method in ("em", "squarem") else _detours(problem, best, max_iter):
-        solution = conclude_trail(problem, trail, tol, max_iter)
-        if _is_better(solution, best.solution):
-            best = Attempt(solution, trail)
+        attempt = winning(conclude_trail(problem, trail, tol, max_iter), trail)
+        if _is_better(problem, attempt.solution, best.solution):
+            best = attempt
         if best.solution.status[0] == CONVERGED:
             break
     return best

@@ -37,13 +37,13 @@ def _scattered(
 
 
 @np.errstate(all="ignore")
-def starts_around(problem: Problem, n_starts: int, seed_words: np.ndarray) -> np.ndarray:
-    """The problem's own start, and then random points around it."""
-    coordinates = problem.coordinates
-    point = coordinates.unconstrain(problem.anchor)
+def starts_around(
+    problem: Problem, point: np.ndarray, n_starts: int, seed_words: np.ndarray
+) -> np.ndarray:
+    """A point, and then random points around it."""
     spread = np.sqrt(problem.nobs) / scale_at(problem.objective(), point, otherwise=0.0)
     rng = np.random.default_rng(seed_words)
-    return np.vstack([point, _scattered(point, spread, coordinates, n_starts - 1, rng)])
+    return np.vstack([point, _scattered(point, spread, problem.coordinates, n_starts - 1, rng)])
 
 
 def starts_drawn(problem: Problem, start: Any, override: Any, keys: Sequence[Any]) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxlik.solvers.loop import Recorder, State, climb
 from jaxlik.solvers.quadratic import EPSILON, Quadratic, apply, dot, natural_scale
 from jaxlik.solvers.status import BOUNDARY, CONVERGED, FAILED
 
-ILL_CONDITIONED = 1e-9  # an eigenvalue of the scaled information that has under seven digits
+_ILL_CONDITIONED = 1e-9  # an eigenvalue of the scaled information that has under seven digits
 _SINGULAR = 1e-24  # and one that only rounding in the data keeps from zero
 _ROUNDS = 3
 _STEPS_PER_ROUND = 100
@@ -43,12 +43,27 @@ def _whitening(information: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def whitening_axes(
+def _whitening_axes(
     objective: Any, points: np.ndarray, lanes: np.ndarray, information: np.ndarray
 ) -> np.ndarray:
     """Rows of directions A in which the information is 1, so that its inverse is A'A."""
     axes = _whitening(information)
     return _whitening(_in_basis(objective, points, lanes, axes).information) @ axes
+
+
+def is_blurred(information: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+    """Which lanes' `inverse` has lost too many digits, or a whole direction, to be trusted."""
+    inflation = dot(information.diagonal(0, 1, 2), inverse.diagonal(0, 1, 2))
+    rank = (information * inverse).sum(axis=(1, 2))
+    return (np.abs(inflation) > 1 / _ILL_CONDITIONED) | (rank < information.shape[1] - 0.5)
+
+
+def sharp_inverse(
+    objective: Any, points: np.ndarray, lanes: np.ndarray, information: np.ndarray
+) -> np.ndarray:
+    """The inverse of the observed information at maxima, however ill-conditioned that is."""
+    axes = _whitening_axes(objective, points, lanes, information)
+    return _transposed(axes) @ axes
 
 
 class _Whitened:
@@ -73,7 +88,7 @@ def _blurred(state: State, rows: int) -> np.ndarray:
     """The lanes whose information is all but singular, though every parameter matters."""
     model = Quadratic(state.point, state.local, natural_scale(state.local, rows))
     matters = (state.information.diagonal(0, 1, 2) != 0).all(axis=1)
-    return (model.sizes.min(axis=1) < ILL_CONDITIONED) & matters
+    return (model.sizes.min(axis=1) < _ILL_CONDITIONED) & matters
 
 
 @np.errstate(all="ignore")
@@ -92,7 +107,7 @@ def sharpen(
     for _ in range(_ROUNDS):
         if not len(rows):
             return
-        axes = whitening_axes(objective, state.point, state.lane, state.information)
+        axes = _whitening_axes(objective, state.point, state.lane, state.information)
         stretched = axes * np.sqrt(np.abs(state.information.diagonal(0, 1, 2)))[:, None, :]
         regular = dot(stretched, stretched).max(axis=1) < 1 / _SINGULAR
         if not regular.any():

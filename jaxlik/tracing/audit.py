@@ -1,18 +1,21 @@
 """Mistakes that JAX accepts in silence: an index out of range, and an unintended broadcast."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import listing
 from jaxlik.inputs.source import column_name
 from jaxlik.inputs.table import Table
+from jaxlik.tracing.capture import _LOOPS, capture
+from jaxlik.tracing.compiler import quick_jit
 from jaxlik.tracing.graph import Graph, Node, apply
 from jaxlik.tracing.reading import Reading
 
@@ -38,12 +41,37 @@ def _out_of_range(node: Node, operands: list[Any]) -> tuple[Array, Array, Any] |
     return index, (index < 0) | (index > sizes - reach), sizes
 
 
-@partial(jax.jit, static_argnums=0)
-def _with_marked_indexing(graph: Graph, *arguments: Any) -> tuple[Array, Array]:
-    """Which results change if reads out of range give other values; and the worst such index."""
-    worst = [jnp.array([-1, 0, 0])]
+def _bodies(param: Any) -> list[Any]:
+    return [x for x in (param if type(param) is tuple else (param,)) if isinstance(x, ClosedJaxpr)]
+
+
+def _graph_of(body: Any) -> Graph:
+    return capture(jaxpr_as_fun(body), body.in_avals)
+
+
+@lru_cache(maxsize=256)
+def _indexes(graph: Graph) -> bool:
+    """Whether the graph indexes anything, in the bodies of its loops too."""
+    params = (param for node in graph.nodes if node.op in _LOOPS for param in node.params.values())
+    inner = (_indexes(_graph_of(body)) for param in params for body in _bodies(param))
+    return graph.uses(*_INDEXING) or any(inner)
+
+
+def _marked_body(param: Any) -> Any:
+    if type(param) is tuple:
+        return tuple(map(_marked_body, param))
+    if not isinstance(param, ClosedJaxpr):
+        return param
+    return jax.make_jaxpr(partial(_run_marked, _graph_of(param), []))(*param.in_avals)
+
+
+def _run_marked(graph: Graph, worst: list[Array], *arguments: Any) -> list[Any]:
+    """Run a graph so that reads out of range give other values, noting those outside loops."""
 
     def marked(node: Node, operands: list[Any]) -> Sequence[Any]:
+        if node.op in _LOOPS:
+            params = {key: _marked_body(param) for key, param in node.params.items()}
+            return apply(node._replace(params=params), operands)
         if (found := _out_of_range(node, operands)) is None or not found[0].size:
             return apply(node, operands)
         index, bad, sizes = found
@@ -56,30 +84,38 @@ def _with_marked_indexing(graph: Graph, *arguments: Any) -> tuple[Array, Array]:
         (result,) = apply(node, operands)
         return [jnp.where(bad.any(), 12345 - result, result).astype(result.dtype)]
 
-    known = dict(zip(graph.inputs, arguments, strict=True))
-    (usual,), (other,) = graph(*arguments), graph.compute(known, graph.outputs, marked)
+    return graph.compute(dict(zip(graph.inputs, arguments, strict=True)), graph.outputs, marked)
+
+
+@partial(quick_jit, static_argnums=0)
+def _with_marked_indexing(graph: Graph, *arguments: Any) -> tuple[Array, Array]:
+    """Which results change if reads out of range give other values; and the worst such index."""
+    worst = [jnp.array([0, 0, 0])]
+    (usual,), (other,) = graph(*arguments), _run_marked(graph, worst, *arguments)
     same = jnp.isclose(usual, other, rtol=1e-9, atol=1e-9, equal_nan=True)
     found = jnp.stack(worst)
-    return ~same | jnp.isnan(usual), found[jnp.argmax(found[:, 0])]
+    found = found[jnp.argmax(found[:, 0])]
+    return ~same | (jnp.isnan(usual) & (found[0] > 0)), found
 
 
 def check_indexing(reading: Reading, table: Table, *leading: Any) -> None:
     """Refuse an index out of range that reaches the result. JAX would clamp it."""
     graph = reading.graph
-    if not graph.uses(*_INDEXING):
+    if not _indexes(graph):
         return
-    changed, (is_bad, index, size) = jax.device_get(
+    changed, (is_known, index, size) = jax.device_get(
         _with_marked_indexing(graph, *leading, *table.columns)
     )
-    if is_bad <= 0 or not changed.any():
+    if not changed.any():
         return
+    what = f"the index {index} on an axis of length {size}"
     indexes = [v for node in graph.nodes if node.op in _INDEXING for v in node.inputs[1:2]]
     feeding = {v for node in graph.needed(indexes) for v in node.inputs}.union(indexes)
     columns = zip(reading.paths, graph.inputs[len(leading) :], strict=True)
     names = listing(column_name(path) for path, value in columns if value in feeding)
     by_row = len(changed) == table.n_rows
     raise InputError(
-        f"{reading.call.role} uses the index {index} on an axis of length {size}"
+        f"{reading.call.role} uses {what if is_known else 'an index out of range inside a loop or a branch'}"
         + (f", in {table.describe_rows(np.flatnonzero(changed))}" if by_row else "")
         + (f"; the index comes from {names}" if names else "")
         + ". JAX would silently use another entry. Indices count from 0: subtract 1 from labels "

@@ -70,6 +70,7 @@ def _new_value(graph: Graph, aval: Any, constant: Any = None) -> int:
 
 
 def _inline(graph: Graph, closed: Any, arguments: Sequence[int]) -> list[int]:
+    closed = closed if isinstance(closed, ClosedJaxpr) else ClosedJaxpr(closed, ())
     jaxpr = closed.jaxpr
     values = dict(zip(jaxpr.invars, arguments, strict=True))
     for var, constant in zip(jaxpr.constvars, closed.consts, strict=True):
@@ -110,7 +111,7 @@ def _node(equation: Any, inputs: tuple[int, ...]) -> Node | None:
         shapes = [var.aval.shape for var in (*equation.invars, *equation.outvars)]
         if [len(shape) for shape in shapes] == [1, 0] and equation.invars[0].aval.dtype == float:
             return Node(name, inputs, (), {}, stand_in=median)
-    if op == "jit":
+    if op in ("jit", "remat2"):
         return None
     if op in _LOOPS:
         params = {key: _mended(value) for key, value in params.items()}
@@ -145,7 +146,7 @@ def _mended(param: Any) -> Any:
     if not any(node.stand_in or node.op in _LOOPS for node in body.nodes):
         return param
     mended = jax.make_jaxpr(lambda *arrays: body(*arrays))(*param.in_avals)
-    return param if mended.consts else mended
+    return mended
 
 
 def _sealed(graph: Graph) -> Graph:

@@ -1,0 +1,144 @@
+"""Plain JAX code on which JAX's own derivatives are wrong or missing, and the usual mistakes."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from jax.scipy import special, stats
+from numpy.testing import assert_allclose
+
+import jaxlik as jl
+from tests import models
+from tests.models import L, flat, unconverged
+
+
+def in_scan(loglik):
+    return lambda p, d: jax.lax.scan(lambda _, row: (None, loglik(p, row)), None, d["y"])[1]
+
+
+def directly(loglik):
+    return lambda p, d: loglik(p, d["y"])
+
+
+def in_branch(loglik):
+    return lambda p, d: jax.lax.cond(
+        d["y"][0] < 99, jax.jit(loglik), lambda p, y: jnp.zeros(len(y)), p, d["y"]
+    )
+
+
+def rematerialised(loglik):
+    return lambda p, d: jax.checkpoint(loglik)(p, d["y"])
+
+
+WRAPPED = pytest.mark.parametrize("wrap", [directly, in_scan, in_branch, rematerialised])
+
+
+@WRAPPED
+def test_the_hessian_of_betaln_at_a_tie(wrap):
+    model = jl.Model(wrap(lambda p, y: -y * special.betaln(p[0], p[1])), np.ones(2))
+    information = model.information([2.0, 2.0], {"y": [1.0]})
+    assert_allclose(information, [[0.361111, -0.283823], [-0.283823, 0.361111]], atol=1e-6)
+
+
+def test_beta_errors_on_symmetric_data():
+    y = np.array([0.25, 0.375, 0.5, 0.625, 0.75])
+    fit = jl.Model(lambda p, y: stats.beta.logpdf(y, *p), np.ones(2)).fit(y)
+    trigamma = scipy.special.polygamma(1, [*fit.params, fit.params.sum()])
+    assert_allclose(fit.cov, np.linalg.inv(5 * (np.diag(trigamma[:2]) - trigamma[2])), rtol=1e-8)
+
+
+@pytest.mark.parametrize("wrap", [directly, in_scan])
+def test_censored_gamma(wrap):
+    def loglik(p, y):
+        survival = stats.gamma.logsf(y, p["shape"], scale=1 / p["rate"])
+        return jnp.where(y < 4, models.gamma_terms(p, y), survival)
+
+    fit = jl.Model(wrap(loglik), {"shape": 1.0, "rate": 1.0}).fit({"y": [0.5, 1.2, 2, 3.1, 4, 4]})
+    assert_allclose(flat(fit), [1.472827, 0.441061], atol=5e-7)
+    assert_allclose(flat(fit, "se"), [0.94347, 0.38878], atol=5e-6)
+
+
+@pytest.mark.parametrize("wrap", [directly, in_scan])
+def test_betainc_names_its_remedy(wrap):
+    with pytest.raises(jl.InputError, match=r"jl\.special\.betainc"):
+        jl.Model(wrap(lambda a, y: special.betainc(a, 3.0, y)), 2.0).fit({"y": [0.4]})
+
+
+def test_our_betainc_has_the_derivative():
+    model = jl.Model(lambda a, y: jl.special.betainc(a, 3.0, y), 2.0)
+    assert model.score(2.0, [0.4])[0] == pytest.approx(-0.2408694, abs=5e-8)
+
+
+@pytest.mark.parametrize("wrap", [directly, in_scan])
+def test_the_far_tail_of_the_normal(wrap):
+    model = jl.Model(wrap(lambda m, y: stats.norm.logcdf(m * y)), 0.0)
+    assert model.information(-1e5, {"y": [1.0]})[0, 0] == pytest.approx(1, rel=1e-6)
+    fit = model.fit({"y": [1.0, 1, 1, -1]}, start=-1e5)
+    assert fit.params == pytest.approx(scipy.special.ndtri(0.75), abs=1e-8)
+
+
+@pytest.mark.parametrize("wrap", [directly, in_scan])
+def test_a_nan_in_the_branch_not_taken(wrap):
+    model = jl.Model(wrap(lambda b, x: jnp.where(x > 0, b * jnp.log(x), 0) - b**2 / 8), 0.0)
+    data = {"y": [0.0, 1, 2, 4]}
+    assert model.score(0.0, data)[0] == pytest.approx(2.0794415, abs=5e-8)
+    for method in ("newton", "bfgs", "lbfgs", "bhhh"):
+        assert model.fit(data, method=method).params == pytest.approx(2.0794415, abs=5e-8)
+
+
+@WRAPPED
+def test_labels_that_count_from_one(wrap):
+    model = jl.Model(wrap(lambda means, group: -((means[group] - group) ** 2)), np.zeros(2))
+    with pytest.raises(
+        jl.InputError, match=r"index (2 on an axis|out of range inside).*count from 0"
+    ):
+        model.fit({"y": [1, 1, 2, 2]})
+    assert_allclose(model.fit({"y": [0, 0, 1, 1]}).params, [0, 1], atol=1e-9)
+
+
+def test_a_column_broadcast_against_a_vector():
+    with pytest.raises(jl.InputError, match="broadcast"):
+        models.line.fit({"x": L["x"], "y": L["y"][:, None]})
+
+
+@pytest.mark.parametrize(
+    ("loglik", "cause"),
+    [
+        (lambda m, y: -np.log(m) * y, "NumPy"),
+        (lambda m, y: y * m if m > 0 else y, "Python `if`"),
+        (lambda m, y: y * math.log(m), "math module"),
+        (lambda m, y: m * y[y > 1], "boolean mask"),
+    ],
+)
+def test_code_that_jax_cannot_follow(loglik, cause):
+    with pytest.raises(jl.InputError, match=cause):
+        jl.Model(loglik, 1.0).fit([1.0, 2.0])
+
+
+@pytest.mark.parametrize("method", ["newton", "bfgs", "lbfgs", "bhhh"])
+@pytest.mark.parametrize("model", [models.line, models.normal], ids=["logistic", "normal"])
+def test_a_negated_likelihood(model, method):
+    negated = jl.Model(lambda p, d: -model.loglik(p, d), model.start, constraints=model.constraints)
+    fit = unconverged(negated, L if model is models.line else L["x"], method=method)
+    assert "negative log-likelihood" in fit.message
+
+
+@pytest.mark.parametrize(
+    "softplus",
+    [
+        lambda x: jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x))),
+        lambda x: jnp.maximum(-x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x))) + x,
+        lambda x: jnp.where(x > 0, x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x))),
+        lambda x: jax.nn.relu(x) + jnp.log1p(jnp.exp(-jnp.abs(x))),
+    ],
+)
+def test_a_softplus_whose_derivatives_are_wrong_at_zero(softplus):
+    def loglik(p, d):
+        eta = p[0] + p[1] * d["x"]
+        return d["y"] * eta - softplus(eta)
+
+    fit = jl.Model(loglik, np.zeros(2)).fit(L)
+    assert_allclose([fit.params, fit.se], [[-2.673379621, 0.59408436], [2.120728033, 0.43224158]])
