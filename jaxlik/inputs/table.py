@@ -243,7 +243,7 @@ def read_table(
     cluster: Any = None,
     missing: str = "raise",
 ) -> Table:
-    """Check the given columns and copy them as the given types. Rows of weight zero are left out."""
+    """Check these columns and copy them as these types. Rows of weight zero are left out."""
     choice("missing", missing, ("raise", "drop"))
     columns = {path: source.column(path) for path in dtypes}
     source_sizes = count_rows(source, columns)

@@ -18,7 +18,7 @@ _PARTS = 8
 
 @dataclass(frozen=True)
 class _Strided:
-    """A `Blocked` over every few blocks. Its inputs are `Inputs`, the first block and the stride."""
+    """A `Blocked` over every few blocks, given `Inputs`, the first block and the stride."""
 
     blocked: Blocked
 
