@@ -13,6 +13,7 @@ from jaxlik.inference.matrices import diagonal, invert
 from jaxlik.inference.null import Null, Restricted
 from jaxlik.inference.penalty import footholds
 from jaxlik.inference.profile import REAL_GAIN
+from jaxlik.inference.scores import score_products
 from jaxlik.inputs.source import column_name
 from jaxlik.inputs.table import Table
 from jaxlik.likelihood.function import Exact, Inputs, Likelihood, weighted_sum
@@ -213,8 +214,8 @@ def _located(null: SmallerModel, solution: Solution, start: np.ndarray) -> Null:
     if null.df > 1 and is_adrift.any():
         return replace(null, lost=tuple(np.array(full.names, dtype=object)[is_adrift]))
     # A coordinate that has gone far towards an edge no longer moves the terms.
-    has_faded = np.abs(diagonal(found.information[0])) < 1e-4 * diagonal(solution.information[0])
-    edges = max(int(has_faded.sum()), int(found.status[0] != CONVERGED))
+    there, usual = diagonal(score_products(full, np.array([found.point[0], solution.point[0]])))
+    edges = max(int((there < 1e-4 * usual).sum()), int(found.status[0] != CONVERGED))
     return replace(null, edges=min(edges, null.df))
 
 

@@ -24,7 +24,7 @@ from jaxlik.inference.outcome import TestResult
 from jaxlik.inference.statistics import check_test
 from jaxlik.inputs.checks import listing, whole_number
 from jaxlik.report import number
-from jaxlik.solvers.status import BOUNDARY
+from jaxlik.solvers.status import BOUNDARY, is_converged
 from jaxlik.solvers.verdict import Solution
 from jaxlik.inference.signs import Signs
 from jaxlik.inference.tails import Tails
@@ -38,6 +38,7 @@ _MOST_REPEATED_ROWS = 100_000
 _MOST_TANGENT_CELLS = 2**22
 _TIE = 1e-4  # on the scale of z, as exact as the fit under the null
 _RIDGE = 1e-9
+_CONCORDANCE = 0.98
 
 
 class Units(NamedTuple):
@@ -99,13 +100,14 @@ def _basis(null: Null, under: Solution, information: np.ndarray) -> np.ndarray:
 def _echoes(scores: np.ndarray, cross: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """For each other parameter, the multiple of the tested scores that its cross information is.
 
-    That of a scale parameter is one: all noise, with mean zero. Left in, it would make the variance
-    shrink as the score grows. For parameters that act as covariates do, the multiple is zero.
+    That of a scale parameter follows the score's sign in every row, so it is all noise. Left in, it
+    would make the variance shrink as the score grows. For other parameters the multiple is zero.
     """
-    size = weights[:, None] / np.maximum(weights @ scores**2, 1e-300)
-    slope = np.einsum("nq,nqr->r", size * scores, cross) / scores.shape[1]
-    explained = slope**2 * scores.shape[1] / np.einsum("nq,nqr->r", size, cross**2)
-    return np.where(explained > 0.5, slope, 0.0)
+    scaled = scores * weights[:, None] / np.maximum(weights @ scores**2, 1e-300)
+    products = scaled[:, :, None] * cross
+    total = products.sum(axis=(0, 1))
+    is_echo = np.abs(total) > _CONCORDANCE * np.abs(products).sum(axis=(0, 1))
+    return np.where(is_echo, total / scores.shape[1], 0.0)
 
 
 def _root(matrix: np.ndarray) -> np.ndarray | None:
@@ -117,10 +119,11 @@ def _root(matrix: np.ndarray) -> np.ndarray | None:
 
 
 @np.errstate(all="ignore")
-def _effective(null: Null, under: Solution) -> Units:
+def _effective(null: Null, solution: Solution, under: Solution) -> Units:
     """The rows, with what the other parameters could explain taken out of their scores."""
     problem = on_users_scale(null.problem)
-    point, tested, weights = under.theta[0, ~problem.coordinates.held], null.df, problem.table.weights
+    moving = ~problem.coordinates.held
+    point, tested, weights = under.theta[0, moving], null.df, problem.table.weights
     weights = np.ones(problem.likelihood.n_terms) if weights is None else weights
     observed = problem.objective()(point[None], np.zeros(1, int)).information[0]
     if not np.isfinite(observed).all():
@@ -128,7 +131,10 @@ def _effective(null: Null, under: Solution) -> Units:
     basis = _basis(null, under, observed)
     free, others = basis[:, tested:], slice(tested, None)
     scores, information = _along(problem, point, basis[:, :tested], basis)
-    echoes = _echoes(scores, information[:, :, others], weights)
+    echoes = _echoes(scores, information[:, :, others], weights) * is_converged(solution.status)
+    if echoes.any():  # a strong effect can mimic one under the null, but not at the estimate
+        there = _along(problem, solution.theta[0, moving], basis[:, :tested], basis)
+        echoes *= _echoes(there[0], there[1][:, :, others], weights) != 0
     cross = np.einsum("n,nqr->qr", weights, information[:, :, others] - outer(scores, echoes))
     nuisance = free.T @ observed @ free
     directions = basis[:, :tested] - free @ invert(nuisance)[0] @ cross.T
@@ -241,7 +247,8 @@ def sign_flip_test(
     side = alternative
     if null.edges and side == "two-sided":  # only a score into the domain speaks against the null
         side = "greater" if null.direction(null.problem.anchor[None])[0] > 0 else "less"
-    z, tails = _among_flips(_independent(_effective(null, under), null.problem), side, count, seed)
+    flipped = _independent(_effective(null, solution, under), null.problem)
+    z, tails = _among_flips(flipped, side, count, seed)
     (pvalue,), (error,) = tails.pvalues()
     what = "observations" if null.problem.table.clusters is None else "clusters"
     note = (

@@ -2,7 +2,8 @@
 
 from jaxlik.plot.convergence import history
 from jaxlik.plot.curves import likelihood
+from jaxlik.plot.null_distribution import permutation
 from jaxlik.plot.profiles import profile
 from jaxlik.plot.surfaces import surface
 
-__all__ = ["history", "likelihood", "profile", "surface"]
+__all__ = ["history", "likelihood", "permutation", "profile", "surface"]

@@ -26,8 +26,8 @@ def _range(estimate: float, se: float, inner: np.ndarray, outer: np.ndarray) -> 
     if len(known) == 2:
         low, high = known + np.ptp(known) * np.array([-0.4, 0.4])
     elif len(known):  # the estimate may have run far off along the open side
-        gap = np.nan_to_num(np.abs(outer - inner)[np.isfinite(inner)][0], posinf=0.0)
-        reach = 3 * abs(estimate - known[0]) if se > 0 else 10 * gap
+        gap = np.nan_to_num(abs(outer[np.isfinite(inner)][0] - known[0]), posinf=0.0)
+        reach = 3 * abs(estimate - known[0]) if se > 0 else 6 * gap
         low, high = known[0] + (reach or 1 + abs(known[0])) * np.array([-1, 1])
     else:
         low, high = estimate + (4 * se if se > 0 else 1 + abs(estimate)) * np.array([-1, 1])

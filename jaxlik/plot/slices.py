@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -77,7 +78,7 @@ def _along(
 
     rows = max(likelihood.n_terms, *(column.size for column in inputs.columns), 1)
     together = min(len(thetas), max(1, _BATCH_CELLS // rows))
-    return jax.numpy.stack(jax.lax.map(derivatives, thetas, batch_size=together))
+    return jnp.stack(jax.lax.map(derivatives, thetas, batch_size=together))
 
 
 class Slice:
@@ -122,8 +123,11 @@ class Slice:
         values = self(positions.reshape(-1, len(self.entries)))[0].reshape(positions.shape[:2])
         is_past = ~(values > self.fit.loglik - fall)
         first = np.where(is_past.any(axis=1), is_past.argmax(axis=1), np.searchsorted(steps, 3))
-        low, high = self.fit._problem.coordinates.limits[:, self.entries]
-        return np.clip(positions[np.arange(len(directions)), first], low, high)
+        ends = positions[np.arange(len(directions)), first]
+        # An estimate that has run off is already far along its open side.
+        reach = np.where(np.isinf(self.fit._solution.limit[0, self.entries]), 1.3, np.inf)
+        ends = np.clip(ends, *(self.centre + np.outer([-1, 1], reach * self.scales())))
+        return np.clip(ends, *self.fit._problem.coordinates.limits[:, self.entries])
 
     def scales(self) -> np.ndarray:
         """Each entry's standard error, or failing that its own size."""

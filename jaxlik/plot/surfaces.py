@@ -71,7 +71,7 @@ def _draw_contours(ax: Any, mesh: Any, heights: np.ndarray, label: str) -> None:
     from matplotlib.ticker import MaxNLocator
 
     top = np.nanmax(heights)
-    floor = min(max(np.nanpercentile(heights, 30), top - 60), top - 1)
+    floor = min(max(np.nanpercentile(heights, 30), top - 3 * _FALL), top - 1)
     levels = MaxNLocator(12).tick_values(floor, top)
     filled = ax.contourf(*mesh, heights, levels, cmap="Blues", alpha=0.7, extend="min")
     ax.figure.colorbar(filled, ax=ax, label=label)
@@ -149,8 +149,8 @@ def surface(
         lines = ax.contour(*mesh, heights, list(texts), colors="k", linewidths=1, linestyles="-")
         if not in_depth:
             ax.clabel(lines, fmt=texts, fontsize="small")
-        regions = ", ".join(map(percent, levels))
-        ax.plot([], [], color="k", linewidth=1, label=f"confidence regions: {regions}")
+        regions = ", ".join(map(percent, levels)) if in_depth else "confidence"
+        ax.plot([], [], color="k", linewidth=1, label=f"{regions} regions")
     if path:
         ax.plot(*iterates.T, "o-", color=ACCENT, markersize=4, linewidth=1, label="iterates")
     top = [*plane.centre, fit.loglik][: 2 + in_depth]

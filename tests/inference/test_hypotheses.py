@@ -172,8 +172,12 @@ class TestOnTheBoundary:
         )
         fit, plain = model.fit(COUNTS), poisson.fit(COUNTS)
         expected = 2 * (fit.loglik - plain.loglik)
-        for null in ({"alpha": 0}, plain):
-            result = fit.test(null)
+        by_size = jl.Model(
+            lambda p, y: models.negative_binomial(y, p["mean"], p["size"]),
+            {"mean": 1.0, "size": 1.0},
+            constraints=jl.positive,
+        ).fit(COUNTS)
+        for result in (fit.test({"alpha": 0}), by_size.test(plain)):
             assert result.statistic == pytest.approx(expected, abs=1e-4)
             assert result.pvalue == pytest.approx(chi2.sf(expected, 1) / 2, rel=1e-4)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax.scipy import stats
+from numpy.polynomial.polynomial import polyval
 from scipy import stats as exact
 
 import jaxlik as jl
@@ -44,12 +45,52 @@ def assert_follows(values, cuts, levels):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_distributions(name):
+def test_tables_hold_the_distribution_function(name):
     make, settings = CASES[name]
     case = make(*settings)
+    problem = case.model._at(np.array(case.params, float), case.data(5))
+    tables = simulator(problem, problem.anchor).arrays
+    stays, alias = (tables.aliases >> 28) / 2**36, (tables.aliases & (2**28 - 1)).astype(int)
+    mass = (stays + np.bincount(alias, 1 - stays, len(alias))) / len(alias)
+    u, shape = 0.37, tables.shape.T
+    if len(shape) < 2:
+        y, u = shape[0] if len(shape) else tables.placing[0] + np.arange(len(mass)), 1.0
+        truth = case.distribution.cdf(y)
+    elif tables.placing is None:
+        whole, part = np.divmod(shape[0] + polyval(u, shape[2:]), 1)
+        y, truth = whole, case.distribution.cdf(whole - 1) + part * case.distribution.pmf(whole)
+        u = np.where(shape[3:].any(axis=0), u, 0.0)
+    else:
+        y = shape[0] + shape[1] * np.exp(polyval(u, shape[2:]))
+        truth, u = case.distribution.cdf(y), np.where(shape[1] * shape[3:].sum(0) > 0, u, 1 - u)
+    order = np.argsort(y)
+    found = np.cumsum(mass[order]) - (mass * (1 - u))[order]
+    rounding = np.abs(
+        case.distribution.cdf(y * (1 + 1e-15)) - case.distribution.cdf(y * (1 - 1e-15))
+    )
+    rounding *= case.model.response != jl.counts
+    assert (np.abs(found - truth[order]) < 1e-7 + rounding[order]).all()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        cases.normal(2944, 0.01),
+        cases.gamma(0.03, 2),
+        cases.beta(0.2, 0.3),
+        cases.student(0.5, 1, 2),
+        cases.gev(10, 2, -0.2),
+        cases.separated(0.3, 50, 1),
+        cases.poisson(2944),
+        cases.overdispersed(2e6, 0.5),
+        cases.inflated(0.3, 5000),
+    ],
+    ids=lambda case: str(case.params),
+)
+def test_draws_pass_a_distribution_test(case):
     (y,) = draws(case.model, np.array(case.params, float), case.data(1000), 1000)
     cuts = np.unique(case.distribution.ppf(LEVELS))
-    cuts = cuts[np.abs(cuts - 1) > 1e-12] if make is cases.beta else cuts
+    cuts = cuts[np.abs(cuts - 1) > 1e-12] if case.model is cases.BETA else cuts
     assert_follows(y, cuts, case.distribution.cdf(cuts))
     if case.model.response != jl.counts:
         assert ((y > case.model.response.low) & (y < case.model.response.high)).all()

@@ -129,6 +129,7 @@ class Lines:
         slots: The value of every slot, by line. That of `slot` is the one observed.
         low: The lower bound of `slot`, by line.
         owner: The row that a line belongs to. The masses of one row's lines sum to 1.
+        landmarks: Observed values of `slot`, near which a missing peak may lie.
     """
 
     density: Density
@@ -140,6 +141,7 @@ class Lines:
     low: np.ndarray
     high: np.ndarray
     owner: np.ndarray
+    landmarks: np.ndarray
 
     def __call__(self, line: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Log densities (lines, nodes), and 1 followed by the scores (lines, 1 + scores, nodes).

@@ -56,7 +56,8 @@ def _within(tables: Tables, cell: Array, u: Array) -> Array:
     origin, *rest = (_gather(tables.shape.ravel(), cell * width + k) for k in range(width))
     if not rest:
         return origin
-    scale, q = rest[0], polynomial(rest[1:], u)
+    coefficients: list[Any] = rest[1:]
+    scale, q = rest[0], polynomial(coefficients, u)
     if tables.placing is None:
         return origin + jnp.floor(jnp.clip(q, 0, scale))
     shift, stretch, least, greatest = tables.placing
@@ -79,7 +80,7 @@ class TableDraw:
         stream, n = stream_of(key), self.columns[0][1][0]
         words = stream.words(jnp.arange(n))
         if isinstance(arrays, Steps):
-            return sum(((words > step).astype(int) for step in arrays.thresholds), arrays.low)
+            return jnp.add(arrays.low, sum((words > k).astype(int) for k in arrays.thresholds))
         # The high part of word * count picks a cell, and the low part is uniform within it.
         cell = arrays.first + below(words, arrays.count)
         entry = _gather(arrays.aliases, cell)

@@ -21,8 +21,9 @@ from jaxlik.likelihood.response.rules import NODES
 
 MASS_TOLERANCE = 1e-6
 _AIM, _MOST_ERROR = 1e-9, 5e-7
+_MOST_BIAS = 0.01
 _MOST_ROUNDS = 200
-_MOST_PANELS_IN_LINE = 2**11
+_BRIEF_SEARCH, _MOST_PANELS_IN_LINE = 2**7, 2**11
 _MOST_CELLS = 2**23
 _LINES_AT_ONCE = 2**11
 
@@ -110,7 +111,8 @@ def _enumerated(lines: Lines, size: int) -> tuple[np.ndarray, ...]:
 def _hides_peak(log_density: np.ndarray) -> np.ndarray:
     """Which panels have a local maximum that their nodes are too far apart to measure."""
     before, after = -np.diff(log_density)[:, :-1], np.diff(log_density)[:, 1:]
-    return ((np.maximum(before, after) < 0) & (np.minimum(before, after) < -3)).any(axis=1)
+    is_sharp = (np.maximum(before, after) < 0) & (np.minimum(before, after) < -3)
+    return np.asarray(is_sharp.any(axis=1))
 
 
 def _refined(lines: Lines, room: int) -> tuple[np.ndarray, np.ndarray, Measured, np.ndarray]:
@@ -128,7 +130,11 @@ def _refined(lines: Lines, room: int) -> tuple[np.ndarray, np.ndarray, Measured,
         inner = (panels.error / scale).max(axis=1)
         outer_error = np.where(is_open, (panels.rest_error / scale).max(axis=1), 0.0)
         error, n_panels = np.bincount(row, inner + outer_error), np.bincount(row)
-        moments[active], errors[active] = totals, error
+        # A mass too small to miss may hold most of the information. The mean score shows it.
+        deficit = 1 - totals[:, 0, 0]
+        bias = (totals[:, 0] ** 2 / sizes)[:, 1:].max(axis=1, initial=0.0) ** 0.5
+        is_biased = (deficit > _AIM + error) & (deficit <= MASS_TOLERANCE) & (bias > _MOST_BIAS)
+        moments[active], errors[active] = totals, np.where(is_biased, bias, error)
 
         # Rounding in the likelihood itself sets a floor, so the aim eases as the panels multiply.
         effort = n_panels / n_lines[active]
@@ -137,12 +143,15 @@ def _refined(lines: Lines, room: int) -> tuple[np.ndarray, np.ndarray, Measured,
         can_divide = refinement.can_divide(lines, panels)
         can_extend = refinement.can_extend(lines, panels, outer_error > _MOST_ERROR / 2)
         divide, extend = can_divide & (inner > share), can_extend & (outer_error > share)
-        deficit = (1 - totals[:, 0, 0])[row]
-        if (short := (deficit > _AIM + error[row]) & ~_any_by(row, divide | extend)).any():
+        short = lost = (deficit > _AIM + error)[row] & ~_any_by(row, divide | extend)
+        if short.any():
             divide |= short & can_divide & _hides_peak(panels.log_density)
             rising = panels.log_density[:, -1] > panels.log_density[:, -2]
             extend |= short & can_extend & rising & (panels.open > 0)
-            lost = short & (deficit > MASS_TOLERANCE) & ~_any_by(row, divide | extend)
+            is_grave = (deficit > MASS_TOLERANCE) | is_biased
+            if not lines.density.n_scores:  # nothing tells a rounded constant from a lost peak
+                is_grave |= (deficit > 50 * _AIM) & (effort < _BRIEF_SEARCH)
+            lost = short & is_grave[row] & ~_any_by(row, divide | extend)
             divide, extend = divide | lost & can_divide, extend | lost & can_extend
 
         going = _any_by(row, divide | extend) & (effort < _MOST_PANELS_IN_LINE)[row]
@@ -157,7 +166,9 @@ def _refined(lines: Lines, room: int) -> tuple[np.ndarray, np.ndarray, Measured,
         divide, extend = divide & going, extend & going
         following = refinement.extended(lines, panels.bare(extend))
         panels.open[extend] = 0
-        pieces = refinement.divided(lines, panels.bare(divide), panels.log_density[divide])
+        pieces = refinement.divided(
+            lines, panels.bare(divide), panels.log_density[divide], lost[divide]
+        )
         new = measure(lines, Panels.join(following, pieces))
         panels = Measured.join(panels[going & ~divide], new)
     return moments, errors, Measured.join(*finished), postponed

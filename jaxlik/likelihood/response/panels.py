@@ -135,7 +135,7 @@ def _summed(lines: Lines, panels: Panels) -> Measured:
     rest_error = 2 * (np.abs(ends[..., 0]) + np.abs(ends[..., 1]))
     moments = outer(factors, mass * weights)
     found = log_density, mass, moments, error, np.zeros_like(moments), rest_error, 0 * width
-    return Measured(*vars(panels).values(), *found)
+    return Measured(*(*vars(panels).values(), *found))
 
 
 def _integrated(lines: Lines, panels: Panels) -> Measured:
@@ -162,7 +162,7 @@ def _integrated(lines: Lines, panels: Panels) -> Measured:
         at = (each[going][..., _DECAY_NODES] for each in (actual, per_log, factors))
         rest[going], rest_error[going], decay[going] = _beyond(*at)
     found = log_density, watched[:, 0], moments, error, rest, rest_error, decay
-    return Measured(*vars(panels).values(), *found)
+    return Measured(*(*vars(panels).values(), *found))
 
 
 def _beyond(

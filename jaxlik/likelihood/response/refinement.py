@@ -7,7 +7,7 @@ import numpy as np
 from jaxlik.likelihood.response.density import Lines
 from jaxlik.likelihood.response.panels import Measured, Panels, measure, offsets
 from jaxlik.likelihood.response.rules import NODES
-from jaxlik.likelihood.response.search import find_edge, locate
+from jaxlik.likelihood.response.search import find_edge, likely_peak, locate
 
 _LARGEST, _LARGEST_WHOLE = 1e150, 2.0**52
 # Closer to an edge than this share of its size, rounding starts to cost more than is gained.
@@ -117,8 +117,8 @@ def can_divide(lines: Lines, panels: Panels) -> np.ndarray:
     return size > 256 * np.spacing(largest)
 
 
-def divided(lines: Lines, panels: Panels, log_density: np.ndarray) -> Panels:
-    """Two panels for each: cut where the support ends, if it does so once, or else halved."""
+def divided(lines: Lines, panels: Panels, log_density: np.ndarray, lost: np.ndarray) -> Panels:
+    """Two panels for each, cut where the support ends, or where `lost` mass may be, or in half."""
     if lines.discrete:
         return _cut(panels, (panels.near + panels.far) / 2)
     alive = log_density > -np.inf
@@ -126,8 +126,12 @@ def divided(lines: Lines, panels: Panels, log_density: np.ndarray) -> Panels:
     step, rows = changes.argmax(axis=1), np.arange(len(alive))
     last_alive = np.maximum(log_density[rows, step], log_density[rows, step + 1])
     ends = (changes.sum(axis=1) == 1) & (last_alive > _UNDERFLOW)
-    whole = panels[~ends]
-    halves = _cut(whole, whole.near * np.sqrt(whole.far / whole.near))
+    middle = panels.near * np.sqrt(panels.far / panels.near)
+    if lost.any():
+        some, seen = panels[lost], log_density[lost].max(axis=1)
+        peak = likely_peak(lines, some.line, some.origin + np.stack([some.near, some.far]), seen)
+        middle[lost] = np.where(np.isnan(peak), middle[lost], peak - some.origin)
+    halves = _cut(panels[~ends], middle[~ends])
     if not ends.any():
         return halves
     return Panels.join(halves, _cut_at_edge(lines, panels[ends], step[ends], alive[ends, 0]))

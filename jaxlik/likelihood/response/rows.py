@@ -20,6 +20,7 @@ from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response.custom import widen
 from jaxlik.likelihood.response.declaration import constant
 from jaxlik.likelihood.response.density import Density, Lines
+from jaxlik.likelihood.response.rules import NODES
 from jaxlik.tracing.capture import capture
 from jaxlik.tracing.graph import Graph
 
@@ -57,6 +58,7 @@ class Responses:
             a column as an int.
         first: A row of the table for each distinct set of covariates.
         group: For each row of the table, its place in `first`.
+        landmarks: For each slot, observed values from the least to the greatest.
     """
 
     graph: Graph
@@ -65,6 +67,7 @@ class Responses:
     bounds: tuple[tuple[float | int, float | int], ...]
     first: np.ndarray
     group: np.ndarray
+    landmarks: np.ndarray
 
     def limits(self, columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The observed value, the lower bound and the upper bound of each slot, by row."""
@@ -107,12 +110,13 @@ class Responses:
         owner = np.arange(len(slots))
         if len(sizes) > 1:
             others = np.arange(len(sizes)) != slot
-            grid = np.indices(np.where(others, sizes, 1).astype(int)).reshape(len(sizes), -1).T
+            grid = np.array(list(np.ndindex(*np.where(others, sizes, 1).astype(int))))
             values = np.where(others, low[:, None] + grid, slots[:, None])
             owner, combination = np.nonzero((values <= high[:, None]).all(axis=2))
             slots = values[owner, combination]
         ends = low[owner, slot], high[owner, slot]
-        return Lines(density, slot, bool(self.discrete[slot]), *rows, slots, *ends, owner)
+        is_discrete, landmarks = bool(self.discrete[slot]), self.landmarks[slot]
+        return Lines(density, slot, is_discrete, *rows, slots, *ends, owner, landmarks)
 
 
 def per_row(columns: Any, n_rows: int) -> list[np.ndarray]:
@@ -220,7 +224,10 @@ def responses_of(problem: Problem, point: np.ndarray) -> Responses:
     )
     covariates = [c for k, c in enumerate(table.columns) if c.ndim and k not in positions]
     graph = _one_row(widen(problem, needed), point)
-    responses = Responses(graph, positions, needed, bounds, *distinct(covariates, table.n_rows))
+    observed = np.vstack([table.columns[k].reshape(table.n_rows, -1).T for k in positions])
+    landmarks = np.sort(observed)[:, np.linspace(0, table.n_rows - 1, NODES // 2).astype(int)]
+    first, group = distinct(covariates, table.n_rows)
+    responses = Responses(graph, positions, needed, bounds, first, group, landmarks)
     _check_domains(problem, responses)
     _checked[table] = (domains, problem.reading.graph), responses
     return responses

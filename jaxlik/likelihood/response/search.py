@@ -87,3 +87,19 @@ def find_edge(
         step = np.maximum(np.argmax(lines(line, y)[0] == -np.inf, axis=1), 1)
         inside, outside = y[rows, step - 1], y[rows, step]
     return np.where(np.sign(inside) != np.sign(outside), 0.0, inside)
+
+
+def likely_peak(lines: Lines, line: np.ndarray, ends: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """A value between two `ends` whose log density is well above `seen`, or else NaN.
+
+    The values tried are observed responses and the parameters, which may be a mixture's means.
+    """
+    theta = lines.theta[lines.owner[line]]
+    y = np.tile(np.resize(lines.landmarks.astype(float), NODES), (len(line), 1))
+    y[:, : min(theta.shape[1], NODES // 2)] = theta[:, : NODES // 2]
+    inside = (y > ends.min(axis=0)[:, None]) & (y < ends.max(axis=0)[:, None])
+    tried, peak = np.flatnonzero(inside.any(axis=1)), np.full(len(line), np.nan)
+    height = np.where(inside[tried], lines(line[tried], y[tried])[0], -np.inf)
+    is_higher = height.max(axis=1) > seen[tried] + 3
+    peak[tried[is_higher]] = y[tried, height.argmax(axis=1)][is_higher]
+    return peak

@@ -1,0 +1,265 @@
+"""Bootstraps of fits: each replicate is the fit of its own sample."""
+
+import warnings
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from jax.scipy import stats
+
+import jaxlik as jl
+from jaxlik.resampling.bootstrap import METHODS, bootstrap_limits
+from tests import models
+
+RNG = np.random.default_rng(3)
+X = RNG.normal(size=60)
+DATA = {
+    "x": X,
+    "y": (RNG.random(60) < 1 / (1 + np.exp(-X))).astype(float),
+    "count": RNG.negative_binomial(2, 2 / (2 + np.exp(1 + X / 2))),
+    "extreme": RNG.gumbel(size=60),
+    "id": RNG.permutation(np.repeat(np.arange(12), [2, 4, 6, 8] * 3)),
+    "w": RNG.integers(1, 4, 60),
+}
+LINE = {"a": 0.0, "b": 0.0}
+
+
+def extreme_value(p, d):
+    t = 1 + p["shape"] * (d["extreme"] - p["place"]) / p["scale"]
+    terms = -jnp.log(p["scale"]) - (1 + 1 / p["shape"]) * jnp.log(t) - t ** (-1 / p["shape"])
+    return jnp.where(t > 0, terms, -jnp.inf)
+
+
+overdispersed = jl.Model(
+    lambda p, d: models.negative_binomial(d["count"], jnp.exp(p["a"] + p["b"] * d["x"]), p["size"]),
+    {**LINE, "size": 1.0},
+    constraints={"size": jl.positive},
+)
+extremes = jl.Model(
+    extreme_value, {"place": 0.0, "scale": 1.0, "shape": 0.05}, constraints={"scale": jl.positive}
+)
+centred = jl.Model(
+    lambda p, d: models.logistic(d["y"], p["a"] + p["b"] * (d["x"] - d["x"].mean())), LINE
+)
+summed = jl.Model(lambda p, d: models.line.loglik(p, d).sum(), LINE)
+poisson = jl.Model(
+    lambda mean, d: models.poisson_terms(mean, d["count"]),
+    1.0,
+    constraints=jl.positive,
+    response={"count": jl.counts},
+)
+
+
+def assert_refits(result, model, indices=range(6), studentized=False, **options):
+    """Compare replicates, and their standard errors, with independent fits."""
+    for i in indices:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", jl.ConvergenceWarning)
+            fit = model.fit(result.sample(i), **options)
+        assert result.status[i] == fit.status
+        estimate, se = models.flat(fit), models.flat(fit, "se")
+        gap = np.abs(result.replicates.iloc[i].to_numpy() - estimate)
+        assert (gap <= 1e-4 * se)[np.isfinite(se)].all()
+        if studentized:
+            np.testing.assert_allclose(result._errors[i], se, rtol=1e-3)
+
+
+def test_birth_weights_with_separated_resamples():
+    model, data = models.birthwt_design()
+    result = jl.bootstrap(model.fit(data), n_resamples=500, seed=0)
+    separated = np.flatnonzero(result.status == "diverged")
+    assert len(separated) == result.n_failed > 0
+    assert np.isinf(result.replicates.iloc[separated]).any(axis=1).all()
+    assert_refits(result, model, [*range(20), *separated])
+    assert np.isfinite(result.table()).all(axis=None)
+
+
+@pytest.mark.parametrize("model", [overdispersed, extremes, centred, summed])
+def test_replicates_equal_independent_fits(model):
+    result = jl.bootstrap(model.fit(DATA), n_resamples=30, seed=0)
+    assert_refits(result, model, range(30))
+
+
+def test_batch_size_changes_no_draw():
+    fit = models.line.fit(DATA)
+    usual, other = (jl.bootstrap(fit, n_resamples=30, seed=0, batch_size=b) for b in (None, 7))
+    np.testing.assert_allclose(usual.replicates, other.replicates, atol=3e-5)
+
+
+def test_columns_stay_together():
+    rate = jl.Model(lambda r, d: models.poisson_terms(r * d["exposure"], d["y"]), 0.5)
+    fit = rate.fit({"y": [1, 20, 300], "exposure": [1, 20, 300]})
+    result = jl.bootstrap(fit, n_resamples=30, seed=0)
+    np.testing.assert_allclose(result.replicates, 1, atol=1e-6)
+    np.testing.assert_allclose(result.confint(), 1, atol=1e-6)
+
+
+def test_resamples_with_no_estimate_are_reported():
+    fit = models.line.fit({"x": np.repeat([0.0, 1], 4), "y": np.array([0.0, 0, 0, 1, 0, 1, 1, 1])})
+    result = jl.bootstrap(fit, n_resamples=1000, seed=0)
+    for i in range(0, 1000, 10):
+        sample = result.sample(i)
+        has_every_cell = len(set(zip(sample["x"], sample["y"], strict=True))) == 4
+        assert (result.status[i] == "converged") == has_every_cell
+    assert result.n_failed / 1000 == pytest.approx(0.619, abs=0.05)
+    assert set(result.failures) <= {"diverged", "unidentified"}
+    assert result.confint(method="percentile").upper["b"] == np.inf
+    odds = jl.bootstrap(fit, of=lambda p: jnp.exp(p["b"]), n_resamples=1000, seed=0)
+    known = result.replicates.b.notna()
+    np.testing.assert_allclose(odds.replicates.theta[known], np.exp(result.replicates.b[known]), 1e-3)
+
+
+blood = jl.Model(models.blood_terms, np.ones(3) / 3, constraints=jl.simplex)
+
+
+@pytest.mark.parametrize("scale", [1, 1e7, 0.37])
+def test_weights_are_counts_of_rows(scale):
+    data = {"group": np.arange(4), "count": scale * np.array([200, 50, 300, 40])}
+    fit = blood.fit(data, weights="count")
+    result = jl.bootstrap(fit, n_resamples=4000, seed=0)
+    assert result.table().se.iloc[0] == pytest.approx(0.01298 / scale**0.5, rel=0.04)
+    assert result.weights(0).sum() == round(590 * scale)
+    assert_refits(result, blood, [0], weights="count")
+
+
+def test_weighted_rows_are_drawn_as_repeated_rows():
+    repeated = {name: np.repeat(column, DATA["w"]) for name, column in DATA.items()}
+    one, two = (
+        jl.bootstrap(fit, strata="y", n_resamples=30, seed=0)
+        for fit in (models.line.fit(DATA, weights="w"), models.line.fit(repeated))
+    )
+    np.testing.assert_allclose(one.replicates, two.replicates, atol=3e-5)
+    np.testing.assert_allclose(one._acceleration, two._acceleration, rtol=1e-5)
+    assert one.sample(0)["x"].tolist() == two.sample(0)["x"].tolist()
+    assert set(one.sample(0)["w"]) == {1}
+
+
+@pytest.mark.parametrize(
+    ("fit_options", "options"),
+    [
+        ({"cluster": "id", "weights": "w"}, {}),
+        ({"cov_type": "sandwich", "fixed": {"a": 0.1}}, {"kind": "block", "block_length": 5}),
+        ({"weights": "w"}, {"kind": "bayesian"}),
+    ],
+)
+def test_a_fits_options_carry_over(fit_options, options):
+    result = jl.bootstrap(models.line.fit(DATA, **fit_options), n_resamples=30, seed=0, **options)
+    assert_refits(result, models.line, range(2), studentized=True, **fit_options)
+    for method in METHODS:
+        assert np.isfinite(result.confint(method=method)).all(axis=None)
+
+
+def test_unequal_clusters_for_rows_that_affect_each_other():
+    result = jl.bootstrap(centred.fit(DATA, cluster="id"), n_resamples=20, seed=0)
+    assert len({len(result.sample(i)["x"]) for i in range(20)}) > 3
+    assert_refits(result, centred, range(2), studentized=True, cluster="id")
+
+
+def test_the_acceleration_from_scores_agrees_with_refits():
+    def odds(p):
+        return {"odds": jnp.exp(p["b"]), "a": p["a"]}
+
+    fit = poisson.fit(DATA)
+    effects = DATA["count"] - DATA["count"].mean()
+    expected = (effects**3).sum() / 6 / (effects @ effects) ** 1.5
+    assert jl.bootstrap(fit, n_resamples=30)._acceleration == pytest.approx([expected], rel=1e-5)
+    scored, refitted = (
+        jl.bootstrap(model.fit(DATA), of=odds, n_resamples=30)._acceleration
+        for model in (models.line, summed)
+    )
+    assert scored == pytest.approx(refitted, abs=0.012)
+
+
+def test_parametric_replicates_follow_the_fitted_model():
+    fit = poisson.fit(DATA, weights="w")
+    result = jl.bootstrap(fit, kind="parametric", n_resamples=20_000, seed=0)
+    assert result.table().se.item() == pytest.approx(fit.se, rel=0.02)
+    assert result.confint().attrs["method"] == {"theta": "percentile"}
+    assert_refits(result, poisson, range(2), weights="w")
+
+
+def test_a_time_series_needs_its_kind():
+    def simulate(key, rho, y):
+        noise = jax.random.normal(key, y.shape)
+        return jax.lax.scan(lambda last, e: (rho * last + e,) * 2, 0.0, noise)[1]
+
+    model = jl.Model(lambda rho, y: stats.norm.logpdf(y[1:], rho * y[:-1]), 0.0, simulator=simulate)
+    fit = model.fit(np.asarray(simulate(jax.random.key(0), 0.6, np.zeros(300))))
+    with pytest.raises(jl.InputError, match="order of the rows matters"):
+        jl.bootstrap(fit)
+    for options in ({"kind": "parametric"}, {"kind": "stationary", "block_length": 20}):
+        result = jl.bootstrap(fit, n_resamples=200, seed=0, **options)
+        assert result.table().se.item() == pytest.approx(fit.se, rel=0.3)
+        assert_refits(result, model, range(3))
+
+
+def test_a_fit_on_the_boundary_can_be_bootstrapped():
+    model = jl.Model(lambda mean, y: stats.norm.logpdf(y, mean), 1.0, constraints=jl.positive)
+    result = jl.bootstrap(model.fit([-1.5, -0.5, 0.2, -0.2]), n_resamples=30, seed=0)
+    expected = [max(0, result.sample(i).mean()) for i in range(30)]
+    np.testing.assert_allclose(result.replicates.theta, expected, atol=1e-4)
+    assert result.n_failed == 0
+    assert np.isfinite(result.confint()).all(axis=None)
+
+
+def test_refits_repeat_a_search_from_several_starts():
+    model = jl.Model(
+        lambda place, y: stats.cauchy.logpdf(y, place, 0.3),
+        lambda key, y: jax.random.uniform(key, minval=-6, maxval=6),
+    )
+    y = np.array([-5.1, -5, -4.9, -5.05, 4.9, 5, 5.1, 5.05, 4.95])
+    result = jl.bootstrap(model.fit(y, n_starts=8), n_resamples=30, seed=0)
+    majority = [np.sign(np.median(result.sample(i))) for i in range(30)]
+    assert np.sign(result.replicates.theta).tolist() == majority
+    assert set(majority) == {-1, 1}
+
+
+def test_mistakes_are_refused():
+    fit = models.line.fit(DATA)
+    separated = models.unconverged(models.line, {**DATA, "y": (X > 0) * 1.0})
+    outside = jl.Model(lambda p, y: models.logistic(y, p["a"] + p["b"] * X), LINE).fit(DATA["y"])
+    for arguments, options, message in [
+        ([separated], {}, "status is diverged"),
+        ([fit, DATA], {}, "its own data"),
+        ([fit], {"kind": "parametric"}, "response"),
+        ([fit], {"kind": "parametric", "strata": "y"}, "do not apply"),
+        ([fit], {"of": lambda p: jnp.log(-p["b"])}, "not finite"),
+        ([outside], {"kind": "cases"}, "from outside its data"),
+        ([summed.fit(DATA)], {"kind": "bayesian"}, "scalar total"),
+        ([centred.fit(DATA, weights="w")], {}, "ignores their weights"),
+        ([poisson.fit(DATA, cluster="id")], {"kind": "parametric"}, "trusts the likelihood"),
+    ]:
+        with pytest.raises(jl.InputError, match=message):
+            jl.bootstrap(*arguments, **options)
+
+
+def test_checkpoints_resume_and_refuse_other_runs(tmp_path):
+    fit = models.line.fit(DATA)
+    first = jl.bootstrap(fit, n_resamples=20, checkpoint=tmp_path)
+    first.confint(method="studentized")
+    longer = jl.bootstrap(models.line.fit(DATA), n_resamples=30, checkpoint=tmp_path)
+    pd.testing.assert_frame_equal(longer.replicates[:20], first.replicates)
+    np.testing.assert_array_equal(longer._errors[:20], first._errors)
+    for other, options in [(fit, {"strata": "y"}), (models.line.fit({**DATA, "x": -X}), {})]:
+        with pytest.raises(jl.InputError):
+            jl.bootstrap(other, n_resamples=30, checkpoint=tmp_path, **options)
+    copy = cloudpickle.loads(cloudpickle.dumps(longer))
+    pd.testing.assert_frame_equal(copy.confint(), longer.confint())
+
+
+def test_intervals_of_fits_cover_without_compiling_again(compilations):
+    rng, covered = np.random.default_rng(0), dict.fromkeys(["bca", "studentized"], 0)
+    for seed in range(150):
+        fit = poisson.fit({"count": rng.negative_binomial(3, 0.5, 60)}, cov_type="sandwich")
+        parts = fit._problem, fit._solution, fit._search.starts
+        for method in covered:
+            options = {"method": method, "level": 0.9, "n_resamples": 199, "seed": seed}
+            lower, upper = bootstrap_limits(*parts, cov_type="sandwich", **options)[:, 0]
+            covered[method] += (lower < 3 < upper) / 150
+        if seed == 75:
+            compilations.clear()
+    assert covered == pytest.approx(dict.fromkeys(covered, 0.9), abs=0.07)
+    assert not compilations
