@@ -12,39 +12,44 @@ import numpy as np
 from jax.scipy import special, stats
 
 
+def predictor(beta, d):
+    """A column "treated", if there is one, takes the first coefficient."""
+    return beta[0] * d["treated"] + d["X"] @ beta[1:] if "treated" in d else d["X"] @ beta
+
+
 def logistic(theta, d):
-    eta = d["X"] @ theta
+    eta = predictor(theta, d)
     return d["y"] * eta - jnp.logaddexp(0.0, eta)
 
 
 def probit(theta, d):
-    return special.log_ndtr((2 * d["y"] - 1) * (d["X"] @ theta))
+    return special.log_ndtr((2 * d["y"] - 1) * predictor(theta, d))
 
 
 def poisson(theta, d):
-    eta = d["X"] @ theta
+    eta = predictor(theta, d)
     return d["y"] * eta - jnp.exp(eta) - special.gammaln(d["y"] + 1)
 
 
 def negative_binomial(theta, d):
-    y, eta, size = d["y"], d["X"] @ theta[:-1], jnp.exp(theta[-1])
+    y, eta, size = d["y"], predictor(theta[:-1], d), jnp.exp(theta[-1])
     log_total = jnp.logaddexp(theta[-1], eta)
     choose = special.gammaln(y + size) - special.gammaln(size) - special.gammaln(y + 1)
     return choose + size * (theta[-1] - log_total) + y * (eta - log_total)
 
 
 def weibull(theta, d):
-    z = (jnp.log(d["y"]) - d["X"] @ theta[:-1]) / jnp.exp(theta[-1])
+    z = (jnp.log(d["y"]) - predictor(theta[:-1], d)) / jnp.exp(theta[-1])
     return d["event"] * (z - theta[-1]) - jnp.exp(z)
 
 
 def student(theta, d):
-    return stats.t.logpdf(d["y"], 4.0, d["X"] @ theta[:-1], jnp.exp(theta[-1]))
+    return stats.t.logpdf(d["y"], 4.0, predictor(theta[:-1], d), jnp.exp(theta[-1]))
 
 
 def gamma(theta, d):
     shape = jnp.exp(theta[-1])
-    return stats.gamma.logpdf(d["y"], shape, scale=jnp.exp(d["X"] @ theta[:-1]) / shape)
+    return stats.gamma.logpdf(d["y"], shape, scale=jnp.exp(predictor(theta[:-1], d)) / shape)
 
 
 def zero_inflated(theta, d):
