@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import monotonic
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from jaxlik.engine.ledger import Ledger, Rows, as_rows
 from jaxlik.engine.manifest import NAME, Manifest
 from jaxlik.engine.pieces import Piece
+from jaxlik.engine.recheck import Compute, recheck
 
 # Saves are a fixed share of the run's age apart, so a kill loses little and files stay few.
 _SHARE_OF_AGE = 0.05
@@ -20,11 +21,18 @@ _PIECE_BYTES = 2**25
 class Checkpoint:
     """Fills ledgers from a folder, then saves what is added to them. Threads may share it."""
 
-    def __init__(self, manifest: Manifest, ledgers: Sequence[Ledger]) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        fingerprints: Sequence[Mapping[str, str]],
+        ledgers: Sequence[Ledger],
+        compute: Compute,
+    ) -> None:
         self._manifest, self._ledgers = manifest, ledgers
+        self._writers = [manifest.digest(fingerprint) for fingerprint in fingerprints]
         self._unsaved: list[list[Rows]] = [[] for _ in ledgers]
         self._saving = threading.Lock()
-        self._load()
+        self._load(compute)
         self._began = self._saved = monotonic()
         self._unsaved_rows = 0
 
@@ -66,16 +74,22 @@ class Checkpoint:
             levels = ledger.levels[rows].copy()
             outputs = {name: values[rows] for name, values in ledger.outputs.items()}
             name = f"piece-{job}-{indices[0]:010d}-{secrets.token_hex(6)}.npz"
-            piece = Piece(indices, levels, outputs)
+            piece = Piece(self._writers[job], indices, levels, outputs)
             piece.write(self._manifest.folder / name, self._manifest.owner(job))
 
-    def _load(self) -> None:
+    def _load(self, compute: Compute) -> None:
+        foreign: list[dict[str, list[Piece]]] = [{} for _ in self._ledgers]
         jobs = {str(job): job for job in range(len(self._ledgers))}
         for path in sorted(self._manifest.folder.glob("piece-*-*.npz")):
             if (job := jobs.get(path.name.split("-")[1])) is not None:
                 ledger = self._ledgers[job]
-                if piece := Piece.read(path, self._manifest.owner(job), ledger.count):
+                piece = Piece.read(path, self._manifest.owner(job), ledger.count)
+                if piece and piece.writer == self._writers[job]:
                     ledger.merge(piece.indices, piece.levels, piece.outputs)
+                elif piece:
+                    foreign[job].setdefault(piece.writer, []).append(piece)
+        if any(foreign):
+            recheck(self._manifest.folder, foreign, self._ledgers, compute)
 
 
 def _union(changes: list[Rows]) -> np.ndarray:

@@ -48,12 +48,15 @@ def run_all(
         )
     ledgers = [Ledger(int(count)) for _ in jobs]
     if options.folder is None:
-        seed, checkpoint = draw_seed() if options.seed is None else options.seed, None
+        seed, manifest = draw_seed() if options.seed is None else options.seed, None
     else:
-        manifest = Manifest.open(options.folder, options.seed, [j.fingerprint() for j in jobs])
-        seed, checkpoint = manifest.seed, Checkpoint(manifest, ledgers)
+        fingerprints = [job.fingerprint() for job in jobs]
+        manifest = Manifest.open(options.folder, options.seed, fingerprints)
+        seed = manifest.seed
     words = seed_words(seed)
     words.flags.writeable = False
+    compute = partial(_compute, jobs, words, options)
+    checkpoint = None if manifest is None else Checkpoint(manifest, fingerprints, ledgers, compute)
     progress = Progress(ledgers, label, options.progress if enclosing_stop.get() is None else False)
 
     def on_record(job: int, rows: Rows) -> None:
@@ -64,7 +67,7 @@ def run_all(
     for number, ledger in enumerate(ledgers):
         ledger.on_record = partial(on_record, number)
     try:
-        _compute(jobs, ledgers, words, options)
+        compute(ledgers)
     finally:
         for ledger in ledgers:
             ledger.on_record = None  # a cycle would keep the outputs until the next collection
@@ -79,7 +82,7 @@ def run_all(
 
 
 def _compute(
-    jobs: Sequence[Job], ledgers: Sequence[Ledger], words: np.ndarray, options: Options
+    jobs: Sequence[Job], words: np.ndarray, options: Options, ledgers: Sequence[Ledger]
 ) -> None:
     todo = [pair for pair in zip(jobs, ledgers, strict=True) if pair[1].finished < pair[1].count]
     outer_stop = enclosing_stop.get()

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxlik.engine.seeds import Seed
 
 DEFERRED = "deferred"
+DATA = "data"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,11 @@ class Job(Protocol):
         """Build the stages, quickest first. Called once a run, by each process that computes."""
 
     def fingerprint(self) -> Mapping[str, str]:
-        """Identify, by name, all that the outputs depend on except the seed and the count."""
+        """Identify, by name, all that the outputs depend on except the seed and the count.
+
+        An entry `"data"` must stay the same in every release. The others may change with the
+        libraries or the hardware, in which case stored replicates are checked by computing them.
+        """
 
 
 @dataclass(frozen=True)

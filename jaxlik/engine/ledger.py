@@ -27,9 +27,18 @@ class Ledger:
         self.count = count
         self.levels = np.zeros(count, np.uint8)
         self.outputs: Outputs = {}
-        self.finished = 0
+        self.begun = self.finished = 0
         self.on_record: Callable[[Rows], None] | None = None
         self._lock = threading.Lock()
+
+    @classmethod
+    def lacking(cls, count: int, rows: np.ndarray) -> "Ledger":
+        """A ledger in which only these distinct rows are to be computed."""
+        ledger = cls(count)
+        ledger.levels[:] = FINISHED
+        ledger.levels[rows] = 0
+        ledger.begun = ledger.finished = count - len(rows)
+        return ledger
 
     def batches(self, stage: int, size: int, *, last: bool) -> Iterator[np.ndarray]:
         """The indices of each batch that `stage` has yet to compute."""
@@ -59,6 +68,7 @@ class Ledger:
             self._make_room(outputs)
             for name, values in outputs.items():
                 self.outputs[name][rows] = values
+            self.begun += int(np.count_nonzero(self.levels[rows] == 0))
             self.levels[rows] = levels
             self.finished += int(np.count_nonzero(levels == FINISHED))
         return rows

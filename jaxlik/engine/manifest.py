@@ -3,11 +3,13 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from jaxlik.engine.environment import environment
 from jaxlik.engine.files import UNFINISHED, new_file
+from jaxlik.engine.job import DATA
 from jaxlik.engine.seeds import Seed, draw_seed, seed_from_json, seed_to_json, seed_words
 from jaxlik.errors import InputError
 
@@ -23,6 +25,7 @@ class Manifest:
     seed: Seed
     jobs: list[dict[str, str]]
     sequence: bool  # the folder holds no pieces, only the checkpoints of several runs
+    environment: dict[str, str]  # where `jobs` were fingerprinted
 
     @classmethod
     def open(
@@ -33,15 +36,19 @@ class Manifest:
         *,
         sequence: bool = False,
     ) -> "Manifest":
-        """Claim a new or empty folder, or check that a used one belongs to this run."""
-        jobs = [{name: str(value) for name, value in job.items()} for job in fingerprints]
+        """Claim a new or empty folder, or check that a used one belongs to this run.
+
+        In another environment the same code has another fingerprint. Then only the seed and the
+        data are checked here, and `Checkpoint` checks the rest by the results.
+        """
+        jobs, here = [dict(job) for job in fingerprints], environment()
         if not _is_checkpoint(folder):
-            cls(folder, draw_seed() if seed is None else seed, jobs, sequence).write()
+            cls(folder, draw_seed() if seed is None else seed, jobs, sequence, here).write()
         found = cls._read(folder)  # another process may have been first
-        wanted = cls(folder, found.seed if seed is None else seed, jobs, sequence)
+        wanted = cls(folder, found.seed if seed is None else seed, jobs, sequence, here)
         if differences := wanted._differences(found):
-            raise _refusal(folder, f"belongs to another run, which differs in {differences}")
-        return wanted
+            raise refusal(folder, f"belongs to another run, which differs in {differences}")
+        return replace(found, seed=wanted.seed)
 
     def write(self) -> None:
         """Put the manifest in its folder, unless one is there."""
@@ -51,13 +58,18 @@ class Manifest:
                 "seed": seed_to_json(self.seed),
                 "jobs": self.jobs,
                 "sequence": self.sequence,
+                "environment": self.environment,
             }
             with new_file(self.folder / NAME) as file:
                 file.write(json.dumps(record, indent=2).encode() + b"\n")
 
     def owner(self, job: int) -> str:
         """The digest that ties a piece to this seed and job."""
-        identity = [seed_words(self.seed).tolist(), self.jobs[job]]
+        return self.digest(self.jobs[job])
+
+    def digest(self, fingerprint: Mapping[str, str]) -> str:
+        """A digest of a fingerprint and this seed."""
+        identity = [seed_words(self.seed).tolist(), dict(fingerprint)]
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
     @classmethod
@@ -65,11 +77,11 @@ class Manifest:
         try:
             record: Any = json.loads((folder / NAME).read_bytes())
             if record["format"] == FORMAT:
-                jobs = [dict(job) for job in record["jobs"]]
-                return cls(folder, seed_from_json(record["seed"]), jobs, record["sequence"])
+                seed, jobs = seed_from_json(record["seed"]), [dict(job) for job in record["jobs"]]
+                return cls(folder, seed, jobs, record["sequence"], record["environment"])
         except (ValueError, KeyError, TypeError, OverflowError) as error:
-            raise _refusal(folder, f"has a damaged {NAME}") from error
-        raise _refusal(
+            raise refusal(folder, f"has a damaged {NAME}") from error
+        raise refusal(
             folder,
             f"has format {record['format']}, and this release reads format {FORMAT}: upgrade "
             "jaxlik to resume it",
@@ -84,7 +96,7 @@ class Manifest:
             for name in ours.keys() | theirs.keys()
             if ours.get(name) != theirs.get(name)
         }
-        differences = sorted(names)
+        differences = sorted(names if self.environment == found.environment else names & {DATA})
         if len(self.jobs) != len(found.jobs):
             differences.append(f"the number of scenarios (it has {len(found.jobs)})")
         if (seed_words(self.seed) != seed_words(found.seed)).any():
@@ -99,15 +111,16 @@ def _is_checkpoint(folder: Path) -> bool:
     except FileNotFoundError:
         return False
     except NotADirectoryError:
-        raise _refusal(folder, "is a file, or lies under one") from None
+        raise refusal(folder, "is a file, or lies under one") from None
     if NAME in names:
         return True
     if any(not name.startswith(UNFINISHED) and name != ".DS_Store" for name in names):
-        raise _refusal(folder, f"holds other files and no {NAME}")
+        raise refusal(folder, f"holds other files and no {NAME}")
     return False
 
 
-def _refusal(folder: Path, reason: str) -> InputError:
+def refusal(folder: Path, reason: str) -> InputError:
+    """The error for a folder that cannot be used."""
     return InputError(
         f"The checkpoint {folder} {reason}. It is left untouched. To start afresh, pass a new or "
         "empty folder as checkpoint."

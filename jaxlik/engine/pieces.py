@@ -13,8 +13,13 @@ from jaxlik.engine.runner import Outputs
 
 @dataclass(frozen=True)
 class Piece:
-    """Levels and outputs for some indices, which are in increasing order."""
+    """Levels and outputs for some indices, which are in increasing order.
 
+    Attributes:
+        writer: The digest of the call that computed them.
+    """
+
+    writer: str
     indices: np.ndarray
     levels: np.ndarray
     outputs: Outputs
@@ -25,6 +30,7 @@ class Piece:
         starts, lasts = self.indices[np.r_[0, gaps + 1]], self.indices[np.r_[gaps, -1]]
         members: dict = {
             "owner": np.array(owner),
+            "writer": np.array(self.writer),
             "ranges": np.stack([starts, lasts + 1], axis=1),
             "levels": self.levels,
             "names": np.array(list(self.outputs), dtype=str),
@@ -40,6 +46,7 @@ class Piece:
             with zipfile.ZipFile(path) as archive:
                 if _member(archive, "owner").item() != owner:
                     return None
+                writer = _member(archive, "writer").item()
                 starts, stops = _member(archive, "ranges").T
                 levels = _member(archive, "levels")
                 names = _member(archive, "names").tolist()
@@ -54,7 +61,7 @@ class Piece:
         indices = np.arange(len(levels)) + np.repeat(stops - np.cumsum(lengths), lengths)
         kept = np.searchsorted(indices, count)
         outputs = {name: values[:kept] for name, values in outputs.items()}
-        return cls(indices[:kept], levels[:kept], outputs) if kept else None
+        return cls(writer, indices[:kept], levels[:kept], outputs) if kept else None
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:

@@ -38,11 +38,17 @@ class Progress:
     def close(self) -> None:
         """Leave the bar, if there is one, at its final count."""
         if self._bar is not None:
-            self._bar.n = self._finished()
+            self._count()
             self._bar.close()
 
     def _finished(self) -> int:
         return sum(ledger.finished for ledger in self._ledgers)
+
+    def _count(self) -> None:
+        self._bar.n = self._finished()
+        waiting = sum(ledger.begun for ledger in self._ledgers) - self._bar.n
+        note = f"{waiting} set aside for a closer look" if waiting else ""
+        self._bar.set_postfix_str(note, refresh=False)
 
     def _draw(self) -> None:
         if self._bar is None:
@@ -55,7 +61,7 @@ class Progress:
                 desc=self._label, total=total, initial=self._finished(), unit="", smoothing=0
             )
         else:
-            self._bar.n = self._finished()
+            self._count()
             self._bar.refresh()
         watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._due = monotonic() + (_REDRAW if watched else _REDRAW_IN_LOG)

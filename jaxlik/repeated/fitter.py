@@ -240,8 +240,9 @@ class Fitter:
         problem, search = self.example._problem, self.example._search
         table, settings = problem.table, search.settings
         how = settings.name, settings.tol, settings.max_iter, self.example.cov_type
+        data = "data" if self.data_sets.limit else "the data sets"  # given, or else generated
         return {
-            "the data sets": digest_of(self.data_sets.digest, table.digest),
+            data: digest_of(self.data_sets.digest, table.digest),
             "the model": digest_of(problem.reading.graph.digest, problem.coordinates.constraints),
             "the fit options": digest_of(
                 problem.coordinates.fixed, problem.anchor, search.starts, how
