@@ -1,4 +1,4 @@
-"""The gamma distribution and its relatives. Draws are differentiable in the parameters."""
+"""The normal, the gamma and their relatives. Draws are differentiable in the parameters."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlik.lanes import unfolded
+from jaxlik.lanes import unfolded, unfused
 from jaxlik.random import variates
 from jaxlik.random.arguments import Shape, float_dtype, result_shape
 from jaxlik.random.bits import Stream, stream_of
@@ -18,6 +18,18 @@ from jaxlik.random.rejection import REJECTED, rejection_sample, spare_word
 
 # Beyond this a t variate is normal to the last bit.
 LARGEST_DF = 1e30
+
+
+def normal(key: ArrayLike, shape: tuple[int, ...], dtype: DTypeLike = float) -> Array:
+    """Draw from the standard normal distribution."""
+
+    def draw(stream: Stream, place: Array, _: Array) -> Array:
+        return variates.normal(stream.words(2 * place), stream.words(2 * place + 1))
+
+    def table(streams: Stream, unused: Array, size: int) -> Array:
+        return unfused(lambda: tabulate(draw, streams, unused, size))
+
+    return sample(table, stream_of(key), jnp.zeros(()), shape).astype(dtype)
 
 
 def gamma(

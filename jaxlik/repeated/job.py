@@ -82,7 +82,7 @@ class FitJob:
         if any(summary.needs_fit for summary in self.summaries) or self.fitter.problem is None:
             return None
         draws, target = self.fitter.batched()
-        return Refits(draws, [target], _handed_over, exact=True, with_data=True)
+        return Refits(draws, [target], _handed_over, wanted="information", with_data=True)
 
     @property
     def arrays(self) -> Any:

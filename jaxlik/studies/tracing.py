@@ -1,6 +1,6 @@
 """Tracing a user's function of a key and a scenario, so that scenarios share compiled code."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol
@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 
 from jaxlik.errors import InputError
+from jaxlik.random.substitution import with_quick_samplers
 from jaxlik.studies.scenarios import Scenario
 from jaxlik.tracing.capture import capture
 from jaxlik.tracing.graph import Graph, digest_of
 from jaxlik.tracing.snapshot import Snapshot
 
 _KEY_WORDS = jax.ShapeDtypeStruct((2,), np.uint32)
-_KEY_KINDS = ("philox4x32", "threefry2x32")  # the quicker first; jax.random.poisson refuses it
 
 
 class Caller(Hashable, Protocol):
@@ -73,27 +73,22 @@ def _attempt(
     function: Snapshot,
     static: tuple[tuple[str, Snapshot], ...],
     moving: tuple[tuple[str, tuple[int, ...]], ...],
-    key_kind: str,
 ) -> Traced:
     names, forms = tuple(name for name, _ in moving), []
 
-    def flat(words: Array, *arrays: Array) -> tuple[Array, ...]:
+    def call(key: Array, *arrays: Array) -> tuple[Array, ...]:
         values = {name: held.function for name, held in static}
         values.update(zip(names, arrays, strict=False))
-        key = jax.random.wrap_key_data(words, impl=key_kind)
         form, results = caller(function.function, key, values, *arrays[len(names) :])
         forms[:] = [form]
         return tuple(results)
 
+    def flat(words: Array, *arrays: Array) -> tuple[Array, ...]:
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")  # every sampler takes this kind
+        return with_quick_samplers(call, key, *arrays)
+
     floats = (jax.ShapeDtypeStruct(shape, float) for _, shape in moving)
     return Traced(capture(flat, [_KEY_WORDS, *floats, *caller.types]), names, forms[0])
-
-
-def _either_key(attempt: Callable[[str], Traced]) -> Traced:
-    try:
-        return attempt(_KEY_KINDS[0])
-    except InputError:
-        return attempt(_KEY_KINDS[1])
 
 
 def trace(caller: Caller, function: Any, values: Scenario) -> Traced:
@@ -103,7 +98,7 @@ def trace(caller: Caller, function: Any, values: Scenario) -> Traced:
     def moving(names: list[str]) -> Traced:
         static = tuple((k, Snapshot(value)) for k, value in values.items() if k not in names)
         shapes = tuple((name, floats[name].shape) for name in names)
-        return _either_key(lambda kind: _attempt(caller, snapshot, static, shapes, kind))
+        return _attempt(caller, snapshot, static, shapes)
 
     try:
         return moving(list(floats))
