@@ -1,9 +1,11 @@
-"""Pictures of fits. Each function draws on `ax=`, or on a new figure, and returns the axes."""
+"""Pictures of results. Each function draws on `ax=`, or on a new figure, and returns the axes."""
 
 from jaxlik.plot.convergence import history
 from jaxlik.plot.curves import likelihood
+from jaxlik.plot.empirical import ecdf
 from jaxlik.plot.null_distribution import permutation
 from jaxlik.plot.profiles import profile
+from jaxlik.plot.sampling_distribution import bootstrap
 from jaxlik.plot.surfaces import surface
 
-__all__ = ["history", "likelihood", "permutation", "profile", "surface"]
+__all__ = ["bootstrap", "ecdf", "history", "likelihood", "permutation", "profile", "surface"]
