@@ -15,6 +15,7 @@ from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.objective import PerLane
 from jaxlik.likelihood.problem import Problem
 from jaxlik.repeated.fitter import Fitter
+from jaxlik.repeated.scattered import ScatteredRefits
 from jaxlik.solvers.refit import Refits
 from jaxlik.solvers.status import FAILED, UNIDENTIFIED
 from jaxlik.solvers.verdict import Solution
@@ -22,6 +23,7 @@ from jaxlik.tracing.graph import digest_of
 
 Fields = dict[str, np.ndarray]
 _ALONE_TOGETHER = 4
+_LEAST_FOR_NEWTON = 4000  # fewer data sets do not repay its compilation
 
 
 class Fitted(NamedTuple):
@@ -82,7 +84,9 @@ class FitJob:
         if any(summary.needs_fit for summary in self.summaries) or self.fitter.problem is None:
             return None
         draws, target = self.fitter.batched()
-        return Refits(draws, [target], _handed_over, wanted="information", with_data=True)
+        is_many = (draws.limit or 0) >= _LEAST_FOR_NEWTON
+        kind = ScatteredRefits if is_many else Refits
+        return kind(draws, [target], _handed_over, wanted="information", with_data=True)
 
     @property
     def arrays(self) -> Any:

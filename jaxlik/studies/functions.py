@@ -117,13 +117,13 @@ def _read(function: Traced) -> set[int]:
 @partial(jax.jit, static_argnums=(0, 1))
 def _generate_and_apply(
     generator: Traced, functions: tuple[Traced, ...], floats: Any, seed_words: Array, indices: Array
-) -> tuple[Array, Array]:
-    def one(index: Array) -> tuple[Array, Array]:
+) -> tuple[list[Array], Array]:
+    def one(index: Array) -> tuple[list[Array], Array]:
         columns = generator(data_words(seed_words, index), floats)
         words = analysis_words(seed_words, index)
         parts = [part for function in functions for part in function(words, floats, *columns)]
         gaps = [jnp.isnan(columns[k]).any() for k in sorted(set().union(*map(_read, functions)))]
-        return jnp.concatenate(parts), jnp.array(gaps, bool).any()
+        return parts, jnp.array(gaps, bool).any()
 
     return jax.vmap(one)(indices)
 
@@ -145,7 +145,8 @@ class FunctionJob:
         values, gaps = _generate_and_apply(generator, self.functions, floats, seed_words, indices)
         if (holed := np.asarray(gaps)).any():
             self.data_sets.on_gap(seed_words, int(indices[holed][0]))
-        return {"values": values}
+        names = (f"{name}{k}" for k, f in enumerate(self.functions) for name in f.form.fields)
+        return dict(zip(names, values, strict=True))
 
     def stages(self) -> Sequence[Stage]:
         largest = max(each.lane_bytes for each in (self.data_sets.traced, *self.functions))
@@ -158,6 +159,7 @@ class FunctionJob:
 
     def split(self, outputs: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
         """Each function's fields, with a row for each data set."""
-        sizes = [f.form.layout.size for f in self.functions for _ in f.form.fields]
-        blocks = iter(np.split(outputs["values"], np.cumsum(sizes)[:-1], axis=1))
-        return [{name: next(blocks) for name in f.form.fields} for f in self.functions]
+        return [
+            {name: outputs[f"{name}{k}"] for name in function.form.fields}
+            for k, function in enumerate(self.functions)
+        ]
