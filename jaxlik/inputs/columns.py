@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxlik.cores import across_cores
 from jaxlik.errors import InputError
 from jaxlik.inputs.layout import is_pandas
 
@@ -171,9 +172,11 @@ def private_copy(values: np.ndarray, rows: np.ndarray | None = None) -> np.ndarr
         buffer = np.empty(size + 64, dtype=np.uint8)
         skip = -buffer.ctypes.data % 64
         copy = buffer[skip : skip + size].view(values.dtype).reshape(shape)
-        if rows is None:
+        if rows is not None:
+            np.take(values, rows, axis=0, out=copy, mode="clip")
+        elif size < 1 << 24:
             copy[...] = values
         else:
-            np.take(values, rows, axis=0, out=copy, mode="clip")
+            across_cores(np.copyto, np.array_split(copy, 16), np.array_split(values, 16))
     copy.flags.writeable = False
     return copy

@@ -1,13 +1,12 @@
 """An objective for very long data, whose blocks of rows are shared out among the cores."""
 
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from jax import Array
 
-from jaxlik.cores import usable_cores
+from jaxlik.cores import across_cores
 from jaxlik.likelihood.function import Blocked, Inputs, Local
 from jaxlik.likelihood.objective import Objective
 
@@ -17,19 +16,14 @@ _PARTS = 8
 
 
 @dataclass(frozen=True)
-class _Strided:
-    """A `Blocked` over every few blocks, given `Inputs`, the first block and the stride."""
-
-    blocked: Blocked
-
-    def in_forward_mode(self) -> "_Strided":
-        return replace(self, blocked=self.blocked.in_forward_mode())
+class _Strided(Blocked):
+    """A sum over every few blocks, given `Inputs`, the first block and the stride."""
 
     def __call__(self, point: Array, inputs: Any) -> Any:
-        return self.blocked.sum(self.blocked.local, point, *inputs)
+        return self.sum(self.local, point, *inputs)
 
     def value_and_score(self, point: Array, inputs: Any) -> Any:
-        return self.blocked.sum(self.blocked.local.value_and_score, point, *inputs)
+        return self.sum(self.local.value_and_score, point, *inputs)
 
 
 class LongObjective(Objective):
@@ -41,15 +35,15 @@ class LongObjective(Objective):
         self._parts = [self._strided(first, _PARTS) for first in range(_PARTS)]
 
     def _strided(self, first: int, stride: int) -> Objective:
-        return Objective(_Strided(self.local), (self._inputs, first, stride), self.rows)
+        strided = _Strided(self.local.local, self.local.rows)
+        return Objective(strided, (self._inputs, first, stride), self.rows)
 
     def subsample(self, rows: int) -> Objective:
         """The objective of about this many rows, in blocks spread evenly through the data."""
         return self._strided(0, max(1, self.rows // rows))
 
     def _summed(self, method: Any, points: np.ndarray, lanes: np.ndarray) -> list[np.ndarray]:
-        with ThreadPoolExecutor(min(_PARTS, usable_cores())) as pool:
-            parts = list(pool.map(lambda part: method(part, points, lanes), self._parts))
+        parts = across_cores(lambda part: method(part, points, lanes), self._parts)
         with np.errstate(invalid="ignore"):
             return [np.sum(each, axis=0) for each in zip(*parts, strict=True)]
 

@@ -24,6 +24,7 @@ from jaxlik.solvers.solve import solve
 from jaxlik.solvers.starts import best_of
 from jaxlik.solvers.status import CONVERGED, UNIDENTIFIED
 from jaxlik.solvers.verdict import Solution
+from jaxlik.tracing.compiler import one_core_jit
 
 _PILOTS = 8
 _STRAGGLERS = 1 / 12
@@ -75,7 +76,7 @@ def _draw(draw: Any, arrays: Any, seed_words: Array, indices: Array) -> Drawn:
     return jax.vmap(draw, (None, None, 0))(arrays, seed_words, indices)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@partial(one_core_jit, static_argnums=(0, 1, 2, 3))
 def _draw_and_refit(
     draw: Any,
     quicks: tuple[Quick, ...],
@@ -124,7 +125,6 @@ class Refits:
         summarise: Gives a batch's outputs from a `Solution` and the `Inputs` for each target. It
             must bear lanes that hold nonsense, since it also sees those that are then deferred.
         wanted: The most that `summarise` reads of a solution.
-        exact: Short for `wanted="information"`.
         with_data: Whether it reads the inputs. If not, they may be empty.
     """
 
@@ -135,11 +135,10 @@ class Refits:
         summarise: Summarise,
         *,
         wanted: Wanted = "estimates",
-        exact: bool = False,
         with_data: bool = False,
     ) -> None:
         self.draws, self.targets, self.summarise = draws, tuple(targets), summarise
-        self.wanted: Wanted = "information" if exact else wanted
+        self.wanted: Wanted = wanted
         self.with_data = with_data
 
     def _varying(self, target: Target) -> dict[int, int]:

@@ -11,7 +11,10 @@ _MOST_CELLS_FOR_QUICK = 50_000
 
 def quick_options() -> dict[str, Any]:
     """The `compiler_options` that compile soonest, for code that does little work."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    options: dict[str, Any] = {
+        "xla_backend_optimization_level": 0,
+        "xla_cpu_parallel_codegen_split_count": 1,
+    }
     if jax.__version_info__ < (0, 11):  # later versions have only the one kind of emitter
         options["xla_cpu_use_fusion_emitters"] = False
     return options
@@ -25,3 +28,15 @@ def is_small(cells: int) -> bool:
 def quick_jit(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
     """`jax.jit` with `quick_options`. JAX refuses to call the result inside another `jit`."""
     return jax.jit(function, compiler_options=quick_options(), **jit_options)
+
+
+def one_core_jit(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
+    """`jax.jit` for code that threads run side by side, which XLA would only slow by splitting."""
+    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return jax.jit(function, compiler_options=options, **jit_options)
+
+
+def sized_jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` or `quick_jit`, by the `cells` of the first argument, which is static."""
+    quick, usual = quick_jit(function, static_argnums=0), jax.jit(function, static_argnums=0)
+    return lambda static, *rest: (quick if is_small(static.cells) else usual)(static, *rest)

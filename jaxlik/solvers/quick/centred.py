@@ -160,6 +160,11 @@ class Centred:
             int(np.prod(self._graph.shape(v))) for v in {*made, *self._own, *self._graph.outputs}
         )
 
+    @property
+    def cells(self) -> int:
+        """How many numbers the derivatives of all the rows take."""
+        return self.blocks * self.width * self.likelihood.coordinates.size
+
     def _rounded(self, values: Sequence[Array]) -> tuple[Array, ...]:
         return tuple(map(to_single, values) if self.single else values)
 

@@ -1,7 +1,6 @@
 """Choosing how to refit a model quickly, by measuring it at its centre."""
 
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jaxlik.solvers.quick.batch import Prepared, Quick, Wanted
 from jaxlik.solvers.quick.centred import Centred, Frame, Parts
 from jaxlik.solvers.quick.sums import Sums
 from jaxlik.solvers.quick.tables import Exposure, rows_to_tabulate, tabulate
+from jaxlik.tracing.compiler import sized_jit
 
 _BLOCK_ROWS = 2048
 _MOST_FREE = 300
@@ -38,7 +38,7 @@ def _in_blocks(column: Array, blocks: int) -> Array:
     return jnp.pad(column, padding, mode="edge").reshape(blocks, -1, *column.shape[1:])
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit
 def _shared(centred: Centred, frame: Frame, columns: tuple[Array, ...]) -> Parts:
     if centred.blocks == 1:
         return jax.tree.map(lambda x: x[None], centred.parts(frame, columns, own=False))
@@ -46,7 +46,7 @@ def _shared(centred: Centred, frame: Frame, columns: tuple[Array, ...]) -> Parts
     return lax.map(lambda block: centred.parts(frame, block, own=False), split)
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit
 def _probe_scores(centred: Centred, prepared: Prepared, v: Array) -> Array:
     lanes, inputs = v.shape[1], prepared.inputs
     own = (inputs.columns[k] for k in centred.varying)

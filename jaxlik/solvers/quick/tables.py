@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.quick.batch import Curvatures, Prepared
 from jaxlik.solvers.quick.centred import Centred, Frame, Parts
+from jaxlik.tracing.compiler import sized_jit
 
 # A direction carried by rows that each hold less than this share cannot vanish from a resample.
 _LEVERAGE = 0.04
@@ -29,7 +30,7 @@ def _between(centred: Centred, frame: Frame, shared: Parts, a: Array, b: Array) 
     return -jax.jvp(slope, (jnp.zeros_like(a),), (b,))[1]
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit
 def _leverages(centred: Centred, frame: Frame, shared: Parts) -> Array:
     def block(shared: Parts) -> Array:
         diagonal = jax.vmap(lambda a: _between(centred, frame, shared, a, a))
@@ -38,7 +39,7 @@ def _leverages(centred: Centred, frame: Frame, shared: Parts) -> Array:
     return lax.map(block, shared).ravel()
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit
 def _tabulate(centred: Centred, frame: Frame, shared: Parts, rows: Array) -> Array:
     size = len(frame.centre)
     axes = jnp.eye(size, dtype=centred.dtype)
