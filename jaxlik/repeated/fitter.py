@@ -181,14 +181,9 @@ class Fitter:
     def problem(self) -> Problem | None:
         """The problem of which every data set is a lane, or None if they must be fitted alone."""
         (_, data, fit), options = self._example, self.options
-        is_plain = (options["method"], options["n_starts"], options["max_iter"]) == (
-            "newton",
-            1,
-            None,
-        )
+        usual = {"method": "newton", "n_starts": 1, "max_iter": None, "tol": TOLERANCE}
         if (
-            not is_plain
-            or options["tol"] != TOLERANCE
+            any(options[name] != value for name, value in usual.items())
             or is_random(self.model.start, options["start"])
             or self._named("cluster")
             or not self._drawn_paths

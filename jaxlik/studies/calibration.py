@@ -190,4 +190,5 @@ def calibrate(
     by_parameter = np.arange(len(table)).reshape(2, -1).T.ravel()
     table = table[[*first, *table.columns.drop(first)]].iloc[by_parameter].reset_index(drop=True)
     parts = {field.name: getattr(found, field.name) for field in fields(found)}
-    return Calibration(**parts | {"_table": table})
+    origins = tuple(found._origins[row] for row in by_parameter)
+    return Calibration(**parts | {"_table": table, "_origins": origins})

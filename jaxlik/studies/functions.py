@@ -13,10 +13,10 @@ from jax import Array
 from jaxlik.engine import Stage, lanes_for
 from jaxlik.errors import InputError
 from jaxlik.inputs.layout import Layout, Path
-from jaxlik.inputs.source import Shape, assemble
+from jaxlik.inputs.source import Shape, assemble, column_name
 from jaxlik.repeated.summaries import analysis_words
 from jaxlik.studies.generation import Generated, data_words
-from jaxlik.studies.scenarios import Scenario, asked_for, parameters
+from jaxlik.studies.scenarios import Scenario, asked_for, parameters, require_given
 from jaxlik.studies.tracing import Traced, trace
 from jaxlik.tracing.graph import digest_of
 from jaxlik.tracing.mistakes import explained
@@ -79,7 +79,15 @@ class _CallEstimator:
     types: tuple[Any, ...]
 
     def __call__(self, function: Any, key: Array, values: Scenario, *arrays: Array) -> Any:
-        data = assemble(self.shape, dict(zip(self.paths, arrays, strict=True)).get, lazy=True)
+        def column(path: Path) -> Array:
+            if path not in self.paths:
+                raise InputError(
+                    f"{self.role} reads {column_name(path)}, in which generate gives text or NaN. "
+                    "Give numbers there, such as codes from 0."
+                )
+            return arrays[self.paths.index(path)]
+
+        data = assemble(self.shape, column, lazy=True)
         names = [parameter.name for parameter in parameters(function)]
         with explained(self.role):
             if names[:1] == ["key"]:
@@ -95,16 +103,22 @@ class _CallEstimator:
         return Form(layout, tuple(given), is_boolean), given.values()
 
 
+def _leading(function: Any) -> int:
+    """How many arguments come first: the data, and perhaps a key before them."""
+    return 1 + ([parameter.name for parameter in parameters(function)[:1]] == ["key"])
+
+
 def scenario_values(function: Any, scenario: Scenario) -> Scenario:
     """The scenario values that a function of the data names."""
-    leads_with_key = [parameter.name for parameter in parameters(function)[:1]] == ["key"]
-    return asked_for(function, scenario, skip=1 + leads_with_key)
+    return asked_for(function, scenario, skip=_leading(function))
 
 
 def trace_function(function: Any, role: str, data_sets: Generated) -> Traced:
     """Trace a function of the data. Its `form` is a `Form`."""
     caller = _CallEstimator(role, data_sets.shape, data_sets.paths, data_sets.types)
-    return trace(caller, function, scenario_values(function, data_sets.scenario))
+    values = scenario_values(function, data_sets.scenario)
+    require_given(function, values, role, skip=_leading(function))
+    return trace(caller, function, values)
 
 
 def _read(function: Traced) -> set[int]:

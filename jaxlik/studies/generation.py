@@ -1,8 +1,10 @@
 """The data sets that a user's generator gives in one scenario."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +16,7 @@ from jaxlik.engine import replicate_key
 from jaxlik.errors import InputError
 from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import Shape, Source, assemble, column_name
-from jaxlik.studies.scenarios import Scenario, asked_for, where
+from jaxlik.studies.scenarios import Scenario, asked_for, require_given, where
 from jaxlik.studies.tracing import Traced, floats_of, trace
 from jaxlik.tracing.compiler import quick_options
 from jaxlik.tracing.mistakes import explained
@@ -31,20 +33,27 @@ def data_words(seed_words: Any, index: Any) -> Array:
 class _Nesting(NamedTuple):
     shape: Shape
     paths: tuple[Path, ...]
+    others: dict[Path, Any]  # fixed columns that hold text or missing values, as they were given
+
+
+def _at(data: Any, path: Path) -> Any:
+    return reduce(getitem, path, data)
+
+
+def _is_drawn(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def _is_numeric(data: Any, source: Source, path: Path) -> bool:
+    if _is_drawn(_at(data, path)):
+        return True
+    return not source.column(path).is_text and source.column(path).missing is None
 
 
 def _column(data: Any, source: Source, path: Path) -> Array:
     """A column, of the type that it would have in data given to `Model.fit`."""
-    value = data
-    for key in path:
-        value = value[key]
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
-        column = source.column(path)
-        if column.is_text or column.missing is not None:
-            what = "text" if column.is_text else "NaN"
-            raise InputError(f"generate gives {what} in {column_name(path)}. Give numbers only.")
-        value = column.values
-    value = jnp.asarray(value)
+    value = _at(data, path)
+    value = jnp.asarray(value if _is_drawn(value) else source.column(path).values)
     if getattr(value.dtype, "kind", None) not in _WIDEST:
         raise InputError(f"generate gives {value.dtype} in {column_name(path)}, not real numbers.")
     return value.astype(_WIDEST[value.dtype.kind])
@@ -60,8 +69,10 @@ class _CallGenerator:
             if data is None:
                 raise InputError("generate must return one data set, but it returns None.")
             source = Source(data)
-            paths = tuple(source.paths())
-            return _Nesting(source.shape, paths), [_column(data, source, path) for path in paths]
+            paths = tuple(path for path in source.paths() if _is_numeric(data, source, path))
+            others = {p: deepcopy(_at(data, p)) for p in source.paths() if p not in paths}
+            columns = [_column(data, source, path) for path in paths]
+            return _Nesting(source.shape, paths, others), columns
 
 
 @dataclass(frozen=True)
@@ -95,6 +106,7 @@ class Generated:
         if not callable(generate):
             raise InputError(f"generate must be a function of a key, not {generate!r:.60}.")
         values = asked_for(generate, scenario, skip=1, is_open=True)
+        require_given(generate, values, "generate", skip=1)
         data_sets = cls(trace(_CallGenerator(), generate, values), scenario)
         if not data_sets.varying:
             raise InputError(
@@ -145,8 +157,8 @@ class Generated:
         """Data set `index` as NumPy arrays, nested as the generator gave it."""
         floats = {name: self.arrays[name] for name in self.traced.moving}
         drawn = _one(self.traced, floats, np.asarray(seed_words), np.int64(index))
-        columns = dict(zip(self.paths, drawn, strict=True))
-        return assemble(self.shape, lambda path: np.array(columns[path]), lazy=False)
+        columns = dict(zip(self.paths, map(np.array, drawn), strict=True))
+        return assemble(self.shape, (columns | deepcopy(self.traced.form.others)).get, lazy=False)
 
     def on_gap(self, seed_words: Any, index: int) -> None:
         """Raise the error for a data set that holds NaN."""

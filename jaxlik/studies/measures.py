@@ -3,6 +3,7 @@
 Each error comes from the measure's influence values, so none assumes normal estimates.
 """
 
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ MEASURES = (
     "bias_eliminated_coverage",
     "width",
 )
+Z_95 = NormalDist().inv_cdf(0.975)
 Measured = tuple[float, float]  # a value and its Monte Carlo standard error
 _UNKNOWN = (np.nan, np.nan)
 
@@ -64,6 +66,13 @@ def proportion(hits: np.ndarray) -> Measured:
     """The share of hits among all data sets."""
     share = np.count_nonzero(hits) / len(hits)
     return share, float(np.sqrt(share * (1 - share) / len(hits)))
+
+
+def wilson_limits(shares: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Rows of lower and upper 95% limits for proportions, which have a width even at 0 and 1."""
+    pull = Z_95**2 / counts
+    reach = np.sqrt(pull * shares * (1 - shares) + pull**2 / 4)
+    return (shares + pull / 2 + np.array([-reach, reach])) / (1 + pull)
 
 
 @np.errstate(all="ignore")

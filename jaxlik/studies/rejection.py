@@ -23,7 +23,15 @@ from jaxlik.studies.functions import FunctionJob, scenario_values, trace_functio
 from jaxlik.studies.generation import Generated
 from jaxlik.studies.measures import proportion
 from jaxlik.studies.results import Simulations, side_by_side
-from jaxlik.studies.scenarios import Scenario, asked_for, expand, labels, require_used, where
+from jaxlik.studies.scenarios import (
+    Scenario,
+    asked_for,
+    expand,
+    labels,
+    printed,
+    require_used,
+    where,
+)
 from jaxlik.studies.tabulation import FAILURE_COLUMNS, failure_counts
 
 _COLUMNS = ("power", "power_mcse", "pvalue", "statistic", "status", *FAILURE_COLUMNS)
@@ -88,11 +96,9 @@ def job_for(test: Any, data_sets: Generated) -> FunctionJob | FitJob:
             f"not a {type(test).__name__}."
         )
     traced = trace_function(test, "test", data_sets)
-    if traced.form.is_boolean or (traced.form.layout.size, traced.form.fields) != (
-        1,
-        ("estimate",),
-    ):
-        given = "True or False" if traced.form.is_boolean else "several numbers"
+    layout, fields, is_boolean = traced.form
+    if is_boolean or layout.size != 1 or len(fields) != 1:
+        given = "True or False" if is_boolean else "several numbers"
         raise InputError(f"test must return one p-value, but it returns {given}.")
     return FunctionJob(data_sets, (traced,))
 
@@ -157,7 +163,7 @@ class Power(Simulations):
         return [note] if self.n_failed else []
 
     def _report(self) -> Report:
-        shown = self._table.drop(columns=list(FAILURE_COLUMNS[1:]))
+        shown = printed(self._table.drop(columns=list(FAILURE_COLUMNS[1:])), self._scenarios)
         return Report("Simulated power", self._facts(), shown, self._notes())
 
 

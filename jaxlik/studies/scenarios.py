@@ -95,6 +95,24 @@ def asked_for(function: Any, scenario: Scenario, *, skip: int, is_open: bool = F
     return {name: value for name, value in scenario.items() if name in named}
 
 
+def require_given(function: Any, values: Scenario, role: str, *, skip: int) -> None:
+    """Refuse a function that needs more than its first `skip` arguments, a key and these values."""
+    for parameter in parameters(function)[skip:]:
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        name = parameter.name
+        if (
+            parameter.default is parameter.empty
+            and not is_variadic
+            and name not in (*values, "key")
+        ):
+            first = "a key" if role == "generate" else "the whole data set, even jl.Samples,"
+            raise InputError(
+                f"{role} takes {name!r}, which the scenario does not give. It is called with "
+                f"{first} as one argument, and then with values from grid by name. Add {name!r} "
+                "to grid, or give it a default."
+            )
+
+
 def require_used(scenarios: Sequence[Scenario], used: Collection[str]) -> None:
     """Refuse a scenario value that no function takes, since it would change nothing."""
     if idle := [name for name in names_of(scenarios) if name not in used]:
@@ -110,6 +128,20 @@ def _shown(value: Any) -> Any:
     if value is None or isinstance(value, numbers.Number | str | tuple):
         return value
     return getattr(value, "__name__", None) or " ".join(repr(value).split())[:60]
+
+
+def text(label: Any) -> str:
+    """A scenario's value, as it is printed and drawn."""
+    if isinstance(label, tuple):
+        return f"({', '.join(map(text, label))})"
+    if label is None or label != label:  # a scenario that lacks this value
+        return "-"
+    return f"{label:.10g}" if isinstance(label, float) else str(label)
+
+
+def printed(table: Any, names: Iterable[str]) -> Any:
+    """A table with these scenario columns as text."""
+    return table.assign(**{name: list(map(text, table[name])) for name in names})
 
 
 def labels(scenarios: Sequence[Scenario]) -> dict[str, list[Any]]:

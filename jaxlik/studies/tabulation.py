@@ -20,7 +20,7 @@ from jaxlik.solvers.status import (
 )
 from jaxlik.studies.measures import MEASURES, Mean, measure, squared_error
 from jaxlik.studies.results import Simulations, side_by_side
-from jaxlik.studies.scenarios import Scenario, labels
+from jaxlik.studies.scenarios import Scenario, labels, printed
 from jaxlik.studies.truth import Estimand
 
 FAILURE_COLUMNS = ("n_failed", *(f"n_{status}" for status in STATUSES[BOUNDARY + 1 : -1]))
@@ -52,13 +52,13 @@ def failure_counts(codes: np.ndarray) -> dict[str, int]:
 
 def with_error(value: float, error: float) -> str:
     """A value and its Monte Carlo error, as in 0.954 (0.007), to the error's first digit or two."""
-    if not 0 < error < np.inf or not np.isfinite(value):
+    if not 1e-7 * abs(value) < error < np.inf:  # less than that is rounding
         return number(value)
     places = -int(np.floor(np.log10(error / 2)))
     if not 0 <= places <= 8:
         digits = int(np.log10(max(abs(value), error)) - np.log10(error)) + 2
         return f"{value:.{digits}g} ({error:.1g})"
-    return f"{value:.{places}f} ({error:.{places}f})"
+    return f"{value:z.{places}f} ({error:.{places}f})"
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,16 @@ class Outcome:
         names = [name for name in ("estimate", "se", "lower", "upper") if name in self.fields]
         return {name: self.fields[name][:, position] for name in names}
 
+    def column(self, label: Hashable, position: int, field: str = "estimate") -> str:
+        """The name of one of its columns of `replicates`."""
+        name = [] if self.layout.names == ("theta",) else [self.layout.names[position]]
+        return ".".join([str(label), *name, *[field] * (field != "estimate")])
+
     def columns(self, label: Hashable) -> Fields:
         """Its columns of `replicates`."""
-        is_bare = self.layout.names == ("theta",)
         return {
-            ".".join(
-                [str(label), *[name] * (not is_bare), *[field] * (field != "estimate")]
-            ): values
-            for position, name in enumerate(self.layout.names)
+            self.column(label, position, field): values
+            for position in range(self.layout.size)
             for field, values in self._of(position).items()
         }
 
@@ -133,13 +135,21 @@ class Study(Simulations):
 
     level: float
     _notes: tuple[str, ...]
+    _origins: tuple[tuple[int, Hashable, str], ...]  # each row's scenario, estimator and column
+
+    def _estimates(self, row: int) -> np.ndarray:
+        """The converged estimates behind one row of the table."""
+        scenario, label, column = self._origins[row]
+        own = slice(scenario * self.n_simulations, (scenario + 1) * self.n_simulations)
+        converged = is_converged(self._verdicts[f"{label}.status"][own])
+        return self._values[own, self._names.index(column)][converged]
 
     def _report(self) -> Report:
         table = self._table[:1000]
         keys = [*self._scenarios, "estimator"]
         if table["parameter"].nunique() > 1 or table["parameter"].iloc[0] != "theta":
             keys.append("parameter")
-        shown = self._table[keys].copy()
+        shown = printed(self._table[keys], self._scenarios)
         for name, heading in _SHOWN.items():
             is_trivial = name == "relative_efficiency" and table["estimator"].nunique() == 1
             if table[name].notna().any() and not is_trivial:
@@ -192,12 +202,15 @@ def tabulate(
     for label, own in codes.items():
         advice = "Try it on one data set from generate, to see why."
         require_success(own, f"simulations of estimator {label!r}", advice)
-    shown, rows, blocks = labels(scenarios), [], []
+    shown, rows, blocks, origins = labels(scenarios), [], [], []
     for number_, by_label in enumerate(outcomes):
         scenario = {name: column[number_] for name, column in shown.items()}
         references = next(iter(by_label.values())).squared_errors()
         for label, outcome in by_label.items():
             rows += [{**scenario, "estimator": label, **row} for row in outcome.rows(references)]
+            origins += [
+                (number_, label, outcome.column(label, each.position)) for each in outcome.estimands
+            ]
         blocks.append({k: v for label, o in by_label.items() for k, v in o.columns(label).items()})
     return Study(
         *side_by_side(blocks),
@@ -209,4 +222,5 @@ def tabulate(
         pd.DataFrame(rows),
         level,
         tuple(_notes(codes, rows)),
+        tuple(origins),
     )
