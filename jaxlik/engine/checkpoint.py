@@ -29,7 +29,7 @@ class Checkpoint:
         compute: Compute,
     ) -> None:
         self._manifest, self._ledgers = manifest, ledgers
-        self._writers = [manifest.digest(fingerprint) for fingerprint in fingerprints]
+        self._writers = [manifest.writer(fingerprint) for fingerprint in fingerprints]
         self._unsaved: list[list[Rows]] = [[] for _ in ledgers]
         self._saving = threading.Lock()
         self._load(compute)

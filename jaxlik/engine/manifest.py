@@ -65,11 +65,14 @@ class Manifest:
 
     def owner(self, job: int) -> str:
         """The digest that ties a piece to this seed and job."""
-        return self.digest(self.jobs[job])
+        return self._digest(self.jobs[job])
 
-    def digest(self, fingerprint: Mapping[str, str]) -> str:
-        """A digest of a fingerprint and this seed."""
-        identity = [seed_words(self.seed).tolist(), dict(fingerprint)]
+    def writer(self, fingerprint: Mapping[str, str]) -> str:
+        """The digest of a job as computed here. Elsewhere even the same code may draw otherwise."""
+        return self._digest(dict(fingerprint), environment())
+
+    def _digest(self, *parts: dict[str, str]) -> str:
+        identity = [seed_words(self.seed).tolist(), *parts]
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
     @classmethod

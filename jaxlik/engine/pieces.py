@@ -16,7 +16,7 @@ class Piece:
     """Levels and outputs for some indices, which are in increasing order.
 
     Attributes:
-        writer: The digest of the call that computed them.
+        writer: The digest of the call and the environment that computed them.
     """
 
     writer: str

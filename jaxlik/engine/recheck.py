@@ -1,4 +1,4 @@
-"""Taking up results that were computed under another fingerprint, as after an upgrade."""
+"""Taking up results that were computed in another environment, as before an upgrade."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -53,13 +53,11 @@ def recheck(
 
 
 def _sample(pieces: list[Piece]) -> list[tuple[Piece, np.ndarray]]:
-    """The first finished rows, as positions in their pieces."""
-    sample, left = [], _CHECKED
-    for piece in pieces:
-        if len(rows := np.flatnonzero(piece.levels == FINISHED)[:left]):
-            sample.append((piece, rows))
-            left -= len(rows)
-    return sample
+    """The finished replicates with the lowest numbers, as positions in their pieces."""
+    firsts = [(piece, np.flatnonzero(piece.levels == FINISHED)[:_CHECKED]) for piece in pieces]
+    lowest = np.unique(np.concatenate([piece.indices[rows] for piece, rows in firsts]))[:_CHECKED]
+    sample = [(piece, rows[np.isin(piece.indices[rows], lowest)]) for piece, rows in firsts]
+    return [(piece, rows) for piece, rows in sample if len(rows)]
 
 
 def _is_reproduced(sample: list[tuple[Piece, np.ndarray]], probe: Ledger) -> bool:

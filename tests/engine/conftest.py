@@ -1,8 +1,11 @@
+import itertools
 import os
 import sys
 from pathlib import Path
 
 import pytest
+
+from jaxlik.engine.progress import Progress
 
 # On the path, the toy jobs can be imported by the tests and by the processes that they start.
 sys.path.insert(0, str(Path(__file__).parent))
@@ -26,3 +29,14 @@ def one_core(monkeypatch):
 @pytest.fixture
 def piece_per_batch(monkeypatch, one_core):
     monkeypatch.setattr("jaxlik.engine.checkpoint._LATEST", 0.0)
+
+
+@pytest.fixture
+def after_batches(monkeypatch):
+    """`after_batches(n, action)` does something once, when n more batches have been stored."""
+
+    def schedule(number, action):
+        batches = itertools.count(1)
+        monkeypatch.setattr(Progress, "update", lambda _: next(batches) == number and action())
+
+    return schedule

@@ -1,14 +1,11 @@
-"""Toy jobs. As a script: `engine_toys.py FOLDER` is a slow checkpointed run, to be stopped."""
+"""Toy jobs, which show what the engine does with each batch."""
 
-import signal
-import sys
-import time
 from dataclasses import dataclass, field
 
 import jax
 import numpy as np
 
-from jaxlik.engine import Options, Stage, replicate_key, run
+from jaxlik.engine import Stage, replicate_key
 
 
 @dataclass
@@ -69,12 +66,9 @@ def assert_same(result, expected, names=None):
         np.testing.assert_array_equal(result.outputs[name], expected.outputs[name], strict=True)
 
 
-def _dawdle(stage, indices):
-    if indices[0] >= 80:
-        print("under way", flush=True)
-    time.sleep(0.05)
+def contents(folder):
+    return {p: (p.stat().st_mtime_ns, p.read_bytes()) for p in folder.rglob("*") if p.is_file()}
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start with it off
-    run(two_stages(_dawdle), 8000, Options(checkpoint=sys.argv[1], progress=False))
+def pieces(folder):
+    return sorted(folder.glob("piece-*.npz"))

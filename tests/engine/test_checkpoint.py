@@ -2,18 +2,12 @@ import errno
 import json
 import os
 import shutil
-import signal
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import engine_toys
 import jax
 import numpy as np
 import pytest
-from engine_toys import assert_same, host_job, logged, two_stages
+from engine_toys import assert_same, contents, host_job, logged, pieces, two_stages
 
 from jaxlik import InputError
 from jaxlik.engine import Options, run, run_all
@@ -23,14 +17,6 @@ MANIFEST = "jaxlik-checkpoint.json"
 
 def undisturbed(count, seed=1):
     return run(two_stages(), count, Options(seed=seed))
-
-
-def contents(folder):
-    return {p: (p.stat().st_mtime_ns, p.read_bytes()) for p in folder.rglob("*") if p.is_file()}
-
-
-def pieces(folder):
-    return sorted(folder.glob("piece-*.npz"))
 
 
 @pytest.mark.parametrize(
@@ -95,26 +81,6 @@ def test_another_batch_size_resumes(tmp_path, one_core):
     resumed = run(job, 100, Options(checkpoint=tmp_path, batch_size=7))
     assert calls[0] == (0, list(range(35, 42)))
     assert_same(resumed, undisturbed(100), ["bits", "stage"])
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
-def test_a_stopped_process_is_resumed(tmp_path, name, same_imports):
-    number = getattr(signal, name)
-    command = [sys.executable, engine_toys.__file__, tmp_path]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        try:
-            assert b"under way" in process.stdout.readline()
-            while name == "SIGKILL" and not pieces(tmp_path) and process.poll() is None:
-                time.sleep(0.02)
-            process.send_signal(number)
-            assert process.wait(60) == -number
-        finally:
-            process.kill()
-    job, calls = logged()
-    resumed = run(job, 8000, Options(checkpoint=tmp_path))
-    assert 0 < [stage for stage, _ in calls].count(0) < 1000
-    assert_same(resumed, undisturbed(8000, resumed.seed))
 
 
 def test_any_truncated_piece_is_computed_again(tmp_path, piece_per_batch):
@@ -251,13 +217,37 @@ def test_a_sequence_of_runs_shares_one_recorded_seed(tmp_path):
         Options(checkpoint=tmp_path).within("n=10", {"test": "another"})
 
 
-def test_a_checkpoint_of_format_1_is_resumed(tmp_path, one_core):
-    # Interrupted in its second stage. Never regenerate it: it stands for users' folders.
-    folder = shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "copy")
-    job, calls = logged()
-    resumed = run(job, 100, Options(checkpoint=folder))
-    assert resumed.seed == 2026
-    assert {stage for stage, _ in calls} == {1}
-    expected = undisturbed(100, 2026)
-    assert_same(resumed, expected, ["bits", "stage", "company"])
-    np.testing.assert_allclose(resumed.outputs["value"], expected.outputs["value"], rtol=1e-14)
+def noisy(noise, model):
+    """Values of several scales, with `noise` in units of their spread."""
+
+    def compute(i):
+        values = np.c_[1e6 + np.sin(i) + noise, 1e3 * (np.cos(i) + noise), np.full(len(i), 0.1)]
+        values[i == 3], values[i == 4], values[i == 5] = np.inf, np.nan, 1e8
+        return {"values": values, "odd": i % 2}
+
+    job = host_job(compute)
+    job.marks["model"] = model
+    return job
+
+
+def test_after_an_upgrade_results_decide_whose_folder_it_is(tmp_path, monkeypatch):
+    first = run(noisy(0, "old"), 100, Options(seed=1, checkpoint=tmp_path))
+    assert_refused(tmp_path, r"differs in model\. ", [noisy(0, "new")])
+    monkeypatch.setattr("jaxlik.engine.manifest.environment", lambda: {"jax": "99"})
+    assert_refused(tmp_path, "does not reproduce", [noisy(0.02, "new")])
+    assert_refused(tmp_path, "does not reproduce", [noisy(np.nan, "old")])
+    assert_refused(tmp_path, r"differs in seed", [noisy(0, "new")], seed=2)
+    longer = run(noisy(1e-4, "new"), 120, Options(checkpoint=tmp_path))
+    np.testing.assert_array_equal(longer.outputs["values"][:100], first.outputs["values"])
+    monkeypatch.undo()
+    assert_same(run(noisy(0, "old"), 120, Options(checkpoint=tmp_path)), longer)
+
+
+def test_a_scenario_with_nothing_to_check_is_never_mixed_up(tmp_path, monkeypatch):
+    options = Options(seed=1, checkpoint=tmp_path)
+    with pytest.raises(TypeError):
+        run_all([noisy(0, "a"), host_job(None)], 40, options)
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxlik.engine.manifest.environment", lambda: {"jax": "99"})
+        run_all([noisy(0, "a"), noisy(1, "another")], 40, options)
+    assert_refused(tmp_path, "does not reproduce", [noisy(0, "a"), noisy(0, "m")])

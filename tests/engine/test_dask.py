@@ -2,15 +2,18 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
+import engine_analyses
 import jax
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
+from engine_analyses import ANALYSES, COUNT, assert_alike, undisturbed
 from engine_toys import Toy, assert_same, host_job, logged, two_stages
 
 from jaxlik import InputError
-from jaxlik.engine import Options, Stage, run, run_all
+from jaxlik.engine import Options, Stage, run
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +32,17 @@ def left_on_workers(client):
     return [name for found in names.values() for name in found if name.startswith("jaxlik")]
 
 
-def test_results_equal_those_of_one_process(client):
-    jobs = [two_stages(), two_stages()]
-    jobs[1].arrays = {"weights": np.ones(3)}
-    spread = run_all(jobs, 1003, Options(seed=1, executor=client))
-    for result, expected in zip(spread, run_all(jobs, 1003, Options(seed=1)), strict=True):
-        assert_same(result, expected)
+@pytest.fixture(scope="module")
+def notebook():
+    """The analyses, with functions that no worker can import."""
+    cells = {"__name__": "notebook"}
+    exec(Path(engine_analyses.__file__).read_text(), cells)
+    return cells["ANALYSES"]
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_a_notebooks_analysis_equals_that_of_one_process(client, notebook, name):
+    assert_alike(notebook[name](COUNT, executor=client), undisturbed(name))
     assert left_on_workers(client) == []
 
 
@@ -114,6 +122,15 @@ def test_a_job_that_cannot_be_sent_is_refused(client):
     lock = threading.Lock()
     with pytest.raises(InputError, match="cannot be sent to Dask workers"):
         run(host_job(lambda i: lock), 20, Options(executor=client))
+
+
+def test_a_bootstrap_survives_a_killed_worker(client, notebook, after_batches):
+    victim = min(client.run(os.getpid).values())
+    after_batches(2, lambda: os.kill(victim, signal.SIGKILL))
+    result = notebook["bootstrap of a fit"](COUNT, executor=client)
+    assert_alike(result, undisturbed("bootstrap of a fit"))
+    client.wait_for_workers(2)
+    assert victim not in client.run(os.getpid).values()
 
 
 def test_a_run_survives_the_death_of_every_worker(client, tmp_path):

@@ -184,6 +184,15 @@ def test_several_jobs_share_a_seed_and_a_bar(capsys):
     assert "draws" in bar and "60/60" in bar and bar.count("\n") == 1
 
 
+def test_the_bar_counts_replicates_that_wait_for_a_later_stage(capsys, monkeypatch, one_core):
+    monkeypatch.setattr("jaxlik.engine.progress._REDRAW_IN_LOG", 0.0)
+    stage = Stage(lambda a, w, i: {"index": i, "deferred": i >= 0}, 8, 8)
+    run(Toy([stage, stage]), 24, Options(progress=True))
+    states = capsys.readouterr().err.split("\r")
+    assert any(" 0/24" in state and "16 set aside" in state for state in states)
+    assert "24/24" in states[-1] and "aside" not in states[-1]
+
+
 def test_the_bar_appears_by_itself_only_on_a_long_run(capsys, monkeypatch):
     for seconds_a_batch, show, shown in [(0.01, None, False), (1, None, True), (1, False, False)]:
         calls = []
