@@ -60,7 +60,7 @@ def power(result: Power, x: str | None = None, *, ax: Any = None) -> "Axes":
         pairs = zip(others, key.split("\n"), strict=False)
         label = ", ".join(f"{plain(name)} = {value}" for name, value in pairs)
         marks: Any = {"label": label or None, "markersize": 4, **style(number)}
-        if is_curve and len(rows) > 1:
+        if is_curve and len(rows) > 1 and not isinstance(result, SampleSize):  # too sparse to join
             ax.plot(places[rows], shares[rows], **marks)
             ax.fill_between(places[rows], *limits[:, rows], color=marks["color"], alpha=0.2, lw=0)
         else:

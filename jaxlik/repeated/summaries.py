@@ -22,7 +22,7 @@ from jaxlik.solvers.status import FAILED, STALLED, UNIDENTIFIED, is_converged
 
 
 def analysis_words(seed_words: Any, index: Any) -> jax.Array:
-    """The two words of a key for analysing data set `index`, independent of the one that drew it."""
+    """The words of a key for analysing data set `index`, independent of the one that drew it."""
     own = jax.random.key_data(replicate_key(seed_words, index))
     return jax.random.key_data(replicate_key(own, 1))
 

@@ -59,7 +59,7 @@ def tester(
     alternative: str = "two-sided",
     **options: Any,
 ) -> Tester:
-    """The test `model.fit(data, **options).test(null, method)`, for `jl.power` and `jl.sample_size`.
+    """`model.fit(data, **options).test(null, method)`, for `jl.power` and `jl.sample_size`.
 
     Args:
         model: Fitted to each data set.
@@ -194,7 +194,7 @@ def power(
         generate: A JAX function `generate(key, **scenario)` that gives one data set.
         test: A JAX function from the data to a p-value, or a `jl.tester`. A function gets `key` and
             scenario values if it names them.
-        grid: Values to cross, as in `{"effect": [0.0, 0.5], "n": [20, 50]}`, or a list of scenarios.
+        grid: Values to cross, as in `{"shift": [0.0, 0.5], "n": [20, 50]}`, or a list of scenarios.
         alpha: The test rejects where its p-value is at most this.
         n_simulations: The number of data sets in each scenario.
         seed: An integer or a JAX key. None draws one and records it.

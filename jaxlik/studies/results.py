@@ -27,7 +27,7 @@ def side_by_side(blocks: Sequence[Mapping[str, np.ndarray]]) -> tuple[tuple[str,
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Simulations(ReplicateResult):
-    """A base for results. Data set i is simulation `i % n_simulations` of scenario `i // n_simulations`."""
+    """A base for results. Data sets are numbered through one scenario after another."""
 
     _data_sets: tuple[DataSets, ...]
     _scenarios: Mapping[str, Sequence[Any]]  # a label for each scenario, by name

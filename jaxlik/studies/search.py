@@ -93,7 +93,8 @@ def find(
             guess = f" About n={root:,.0f} may reach it." if high < root < 100 * high else ""
             raise InputError(
                 f"The target power of {target:g} lies outside between=({low}, {high}): even at "
-                f"n={high} the power is only {trials[high].power:.3g}.{guess} Raise the upper limit."
+                f"n={high} the power is only {trials[high].power:.3g}.{guess} "
+                "Raise the upper limit."
             )
         is_close = enough in trials and trials[enough].power - target <= error
         if enough == low and not is_close and _root(trials, target, alpha) <= low - 1:
