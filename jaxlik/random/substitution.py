@@ -61,8 +61,10 @@ def _is_key(value: Any) -> bool:
 def _stand_in(equation: Any) -> Callable[..., Array] | None:
     """What to run in place of an operation whose first operand is one of our keys."""
     result, name = equation.outvars[0].aval, equation.primitive.name
-    if name in _PRIMITIVES and math.prod(result.shape):
-        return partial(_PRIMITIVES[name], **equation.params)
+    if name in _PRIMITIVES and math.prod(result.shape) and len(equation.outvars) == 1:
+        # Newer JAX adds parameters for layout and sharding, which leave the distribution alone.
+        known = {k: value for k, value in equation.params.items() if k in ("bit_width", "shape")}
+        return partial(_PRIMITIVES[name], **known)
     if name != "jit" or equation.params["name"] not in _SAMPLERS:
         return None
     if equation.invars[0].aval.shape or result.dtype.kind not in "if":
