@@ -190,7 +190,7 @@ class Layout:
         return self._build(lambda leaf: leaf.present(flat[leaf.span].reshape(leaf.shape)))
 
 
-def coefficients(design: Any) -> "pd.Series | np.ndarray":
+def coefficients(X: Any) -> "pd.Series | np.ndarray":
     """Zeros labelled by the columns of a frame, to start the coefficients of a design matrix.
 
     >>> import pandas as pd
@@ -200,10 +200,10 @@ def coefficients(design: Any) -> "pd.Series | np.ndarray":
     import narwhals.stable.v2 as nw
     import pandas as pd
 
-    if isinstance(design, pd.DataFrame):
-        return pd.Series(0.0, index=design.columns)
-    if nw.dependencies.is_into_dataframe(design):
-        return pd.Series(0.0, index=nw.from_native(design).columns)
-    if np.ndim(design) != 2:
+    if isinstance(X, pd.DataFrame):
+        return pd.Series(0.0, index=X.columns)
+    if nw.dependencies.is_into_dataframe(X):
+        return pd.Series(0.0, index=nw.from_native(X).columns)
+    if np.ndim(X) != 2:
         raise InputError("jl.coefficients needs a frame or a matrix with a column for each term.")
-    return np.zeros(np.shape(design)[1])
+    return np.zeros(np.shape(X)[1])
