@@ -29,7 +29,7 @@ def compare(*fits: Any, nested: bool = False) -> "pd.DataFrame":
     Raises:
         InputError: If the data differ, a fit has no maximum, or the order is not nested.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import jaxlik as jl
         >>> poisson = jl.Model(lambda mean, y: y * jnp.log(mean) - mean, start=1.0)

@@ -48,7 +48,7 @@ class Model:
         simulator: A function `simulator(key, params, data)` that gives the columns it replaces,
             for models that `response` cannot express.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import jaxlik as jl
         >>> poisson = jl.Model(lambda mean, y: y * jnp.log(mean) - mean, start=1.0)

@@ -25,7 +25,7 @@ def lanes_for(lane_bytes: int, *, least: int = 1, most: int = 1024) -> int:
             replicates. The engine still caps batches at what fits in memory.
         most: A ceiling, which keeps the padding of a short batch cheap.
 
-    Example:
+    Examples:
         >>> lanes_for(10_000), lanes_for(10**9), lanes_for(10**9, least=4)
         (128, 1, 4)
     """

@@ -193,9 +193,10 @@ class Layout:
 def coefficients(X: Any) -> "pd.Series | np.ndarray":
     """Zeros labelled by the columns of a frame, to start the coefficients of a design matrix.
 
-    >>> import pandas as pd
-    >>> coefficients(pd.DataFrame({"age": [31, 25], "smoke": [0, 1]})).to_dict()
-    {'age': 0.0, 'smoke': 0.0}
+    Examples:
+        >>> import pandas as pd
+        >>> coefficients(pd.DataFrame({"age": [31, 25], "smoke": [0, 1]})).to_dict()
+        {'age': 0.0, 'smoke': 0.0}
     """
     import narwhals.stable.v2 as nw
     import pandas as pd

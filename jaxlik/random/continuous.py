@@ -43,7 +43,7 @@ def gamma(
         shape: The shape of the result; by default that of `a`.
         dtype: A floating type; by default float64.
 
-    Example:
+    Examples:
         >>> gamma(jax.random.key(0), 2.5, (3,)).shape
         (3,)
     """

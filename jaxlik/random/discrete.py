@@ -37,7 +37,7 @@ def poisson(
         shape: The shape of the result; by default that of `lam`.
         dtype: By default int64.
 
-    Example:
+    Examples:
         >>> poisson(jax.random.key(0), jnp.zeros(2)).tolist()
         [0, 0]
     """

@@ -27,7 +27,7 @@ def permutation(
     Raises:
         InputError: If `x` is a scalar but no count, or has no such axis.
 
-    Example:
+    Examples:
         >>> sorted(permutation(jax.random.key(0), 4).tolist())
         [0, 1, 2, 3]
     """

@@ -36,7 +36,7 @@ def median(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Array:
         axis: The axis or axes to reduce; by default all.
         keepdims: Whether to keep the reduced axes, with length 1.
 
-    Example:
+    Examples:
         >>> float(median(jnp.array([4, 1, 9, 2])))
         3.0
     """
@@ -63,7 +63,7 @@ def quantile(
     Raises:
         InputError: If the method is unknown, or `q` is outside [0, 1]. A traced one gives NaN.
 
-    Example:
+    Examples:
         >>> quantile(jnp.arange(5), jnp.array([0.25, 0.625])).tolist()
         [1.0, 2.5]
     """
@@ -88,7 +88,7 @@ def trim_mean(
     Raises:
         InputError: If the share is outside [0, 0.5]. A traced one gives NaN.
 
-    Example:
+    Examples:
         >>> float(trim_mean(jnp.array([1, 2, 3, 4, 100]), 0.2))
         3.0
     """

@@ -29,7 +29,7 @@ def t_cdf(x: ArrayLike, df: ArrayLike) -> Array:
         x: The values.
         df: Degrees of freedom above 0, infinity included. Others give NaN.
 
-    Example:
+    Examples:
         >>> round(float(t_cdf(1.0, 1)), 12)
         0.75
     """
@@ -43,7 +43,7 @@ def t_ppf(q: ArrayLike, df: ArrayLike) -> Array:
         q: Probabilities. Those outside [0, 1] give NaN.
         df: Degrees of freedom above 0, infinity included. Others give NaN.
 
-    Example:
+    Examples:
         >>> round(float(t_ppf(0.975, 10)), 6)
         2.228139
     """

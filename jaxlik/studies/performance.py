@@ -169,7 +169,7 @@ def study(
         InputError: If an argument cannot be used, the generator gives NaN, or an estimator fails
             on every data set.
 
-    Example:
+    Examples:
         >>> import jax
         >>> import jax.numpy as jnp
         >>> import jaxlik as jl

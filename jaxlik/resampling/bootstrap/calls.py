@@ -64,7 +64,7 @@ def bootstrap(
         InputError: If the fit has not converged, the statistic is not finite on the data, the
             options do not go together, or every replicate fails.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import jaxlik as jl
         >>> result = jl.bootstrap(jnp.mean, [94, 197, 16, 38, 99, 141, 23], seed=0)

@@ -54,7 +54,7 @@ def permutation_test(
     Raises:
         InputError: If the arguments do not fit the data, or no replicate has a value.
 
-    Example:
+    Examples:
         >>> import jaxlik as jl
         >>> def gap(samples):
         ...     return samples[0].mean() - samples[1].mean()
