@@ -109,13 +109,14 @@ def check_indexing(reading: Reading, table: Table, *leading: Any) -> None:
     if not changed.any():
         return
     what = f"the index {index} on an axis of length {size}"
+    what = what if is_known else "an index out of range inside a loop or a branch"
     indexes = [v for node in graph.nodes if node.op in _INDEXING for v in node.inputs[1:2]]
     feeding = {v for node in graph.needed(indexes) for v in node.inputs}.union(indexes)
     columns = zip(reading.paths, graph.inputs[len(leading) :], strict=True)
     names = listing(column_name(path) for path, value in columns if value in feeding)
     by_row = len(changed) == table.n_rows
     raise InputError(
-        f"{reading.call.role} uses {what if is_known else 'an index out of range inside a loop or a branch'}"
+        f"{reading.call.role} uses {what}"
         + (f", in {table.describe_rows(np.flatnonzero(changed))}" if by_row else "")
         + (f"; the index comes from {names}" if names else "")
         + ". JAX would silently use another entry. Indices count from 0: subtract 1 from labels "

@@ -22,6 +22,7 @@ _ELEMENTWISE = frozenset(
     sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
 )
 _LOOPS = ("scan", "while", "cond")
+_MARK = -0.165322962780713e-02
 _SPECIAL = str(Path(__file__).parents[1] / "special")
 _LIBRARIES = (str(Path(jax.__file__).parent / "_src"), str(Path(__file__).parents[1]) + "/")
 
@@ -55,8 +56,30 @@ def _convert(closed: Any) -> Graph:
     graph = Graph()
     graph.inputs = tuple(_new_value(graph, var.aval) for var in closed.jaxpr.invars)
     graph.outputs = tuple(_inline(graph, closed, graph.inputs))
+    _gather_betaln(graph)
     graph.nodes = graph.needed(graph.outputs)
     return _sealed(graph)
+
+
+def _gather_betaln(graph: Graph) -> None:
+    """Put a stand-in where JAX 0.10 has written out its `betaln`, which is off by up to 1e-6.
+
+    That is `where(maximum(a, b) < 8, ...)` over a series with a telltale coefficient.
+    """
+    constants = graph.constants.items()
+    if not (marks := {v for v, x in constants if x.dtype == float and x.size == 1 and x == _MARK}):
+        return
+    makers = {value: node for node in graph.nodes for value in node.outputs}
+    for position, node in enumerate(graph.nodes):
+        test = makers.get(node.inputs[0]) if node.op == "select_n" else None
+        larger = makers.get(test.inputs[0]) if test is not None and test.op == "lt" else None
+        if larger is None or larger.op != "max":
+            continue
+        if any(marks.intersection(n.inputs) for n in graph.needed(node.outputs, larger.inputs)):
+            stand_in = rules.FUNCTIONS["_betaln"][1]
+            graph.nodes[position] = Node(
+                "_betaln", larger.inputs, node.outputs, {}, stand_in=stand_in, elementwise=True
+            )
 
 
 def _new_value(graph: Graph, aval: Any, constant: Any = None) -> int:
@@ -145,8 +168,7 @@ def _mended(param: Any) -> Any:
     body = _convert(param)
     if not any(node.stand_in or node.op in _LOOPS for node in body.nodes):
         return param
-    mended = jax.make_jaxpr(lambda *arrays: body(*arrays))(*param.in_avals)
-    return mended
+    return jax.make_jaxpr(lambda *arrays: body(*arrays))(*param.in_avals)
 
 
 def _sealed(graph: Graph) -> Graph:

@@ -42,7 +42,9 @@ def by_scipy(terms, truth):
 
 def counts(rng):
     y = rng.negative_binomial(2, 2 / (2 + np.exp(ETA + 3)))
-    peer = sm.NegativeBinomial(y, X).fit([*SLOPES + [3, 0, 0, 0], 0.5], method="newton", disp=0)
+    peer = sm.NegativeBinomial(y, X).fit(
+        [*np.add(SLOPES, [3, 0, 0, 0]), 0.5], method="newton", disp=0
+    )
 
     def loglik(p, d):
         return negative_binomial(d["y"], jnp.exp(d["X"] @ p["b"]), 1 / p["s"])
@@ -60,7 +62,7 @@ def zero_inflated(rng):
     def terms(v):
         return np.log(v[4] * (y == 0) + (1 - v[4]) * scipy_stats.poisson.pmf(y, np.exp(X @ v[:4])))
 
-    peer = by_scipy(terms, [*SLOPES + [1, 0, 0, 0], 0.3])
+    peer = by_scipy(terms, [*np.add(SLOPES, [1, 0, 0, 0]), 0.3])
     return loglik, {"b": ZEROS, "zero": 0.5}, {"zero": jl.unit_interval}, {"y": y}, peer
 
 
@@ -91,7 +93,7 @@ def weibull_survival(rng):
         law = scipy_stats.weibull_min(v[4], scale=np.exp(X @ v[:4]))
         return np.where(event, law.logpdf(time), law.logsf(time))
 
-    peer = by_scipy(terms, [*SLOPES + [5, 0, 0, 0], 1.5])
+    peer = by_scipy(terms, [*np.add(SLOPES, [5, 0, 0, 0]), 1.5])
     return loglik, {"b": ZEROS, "s": 1.0}, POSITIVE, {"time": time, "event": event}, peer
 
 

@@ -142,3 +142,43 @@ def test_a_softplus_whose_derivatives_are_wrong_at_zero(softplus):
 
     fit = jl.Model(loglik, np.zeros(2)).fit(L)
     assert_allclose([fit.params, fit.se], [[-2.673379621, 0.59408436], [2.120728033, 0.43224158]])
+
+
+@WRAPPED
+def test_the_value_of_betaln_where_jax_uses_a_series(wrap):
+    y = np.array([3.0, 7.9, 8.0, 9.0, 400.0])
+    fit = jl.Model(wrap(lambda a, y: special.betaln(a, y)), 2.5).fit({"y": y}, fixed={"theta": 2.5})
+    assert fit.loglik == pytest.approx(scipy.special.betaln(2.5, y).sum(), abs=1e-12)
+
+
+def hidden_markov(p, y):
+    """The forward algorithm, whose logarithms and exponentials feed each other across steps."""
+    moves = jax.nn.log_softmax(jnp.array([[p[0], 0.0], [0.0, p[0]]]), axis=1)
+
+    def step(state, value):
+        joint = special.logsumexp(state[:, None] + moves, axis=0) + stats.norm.logpdf(value, p[1:])
+        term = jnp.logaddexp(*joint)
+        return joint - term, term
+
+    return step, jnp.log(jnp.array([0.5, 0.5])), y
+
+
+@pytest.mark.parametrize("rows", [20, 20_000])
+def test_second_derivatives_through_a_recursion(rows):
+    model = jl.Model(lambda p, y: jax.lax.scan(*hidden_markov(p, y))[1], np.zeros(3))
+    y, point = np.random.default_rng(0).normal(size=rows), np.array([1.0, -0.5, 1.0])
+    falls = [model.score(point - h, y) - model.score(point + h, y) for h in 1e-5 * np.eye(3)]
+    assert_allclose(model.information(point, y), np.array(falls) / 2e-5, atol=1e-8 * rows)
+
+
+def test_a_loop_of_unknown_length():
+    def loglik(square, y):
+        root = jax.lax.while_loop(
+            lambda x: jnp.abs(x[0] - x[1]) > 0,
+            lambda x: (jnp.minimum(x[0], (x[0] + square / x[0]) / 2), x[0]),
+            (square + 1, 0.0),
+        )[0]
+        return stats.norm.logpdf(y, root)
+
+    fit = jl.Model(loglik, 2.0).fit([2.0, 3.0, 3.0, 4.0])
+    assert_allclose([fit.params, fit.se], [9, 3], rtol=1e-6)
