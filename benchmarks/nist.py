@@ -98,6 +98,26 @@ class Problem:
         """Whether `b` has the certified sum of squares, or for Lanczos1 the residuals' rounding."""
         return bool(np.sum(self.residuals(b) ** 2) <= self.rss * (1 + 1e-6) + 1e-24)
 
+    def is_local_optimum(self, b):
+        """Whether plain JAX finds the sum of squares level at `b`, and curving up all round."""
+
+        def loss(b):
+            residuals = self.data["y"] - self.curve(b, self.data["x"])
+            return len(residuals) / 2 * jnp.log(jnp.sum(residuals**2))
+
+        gradient, hessian = jax.jit(jax.grad(loss))(b), jax.jit(jax.hessian(loss))(b)
+        scale = np.sqrt(np.abs(hessian.diagonal()))
+        values, vectors = np.linalg.eigh(hessian / np.outer(scale, scale))
+        return bool(values[0] > 0 and np.sum((gradient / scale @ vectors) ** 2 / values) < 1e-8)
+
+    def miss(self, fit):
+        """None if a fit has the certified optimum, and otherwise what it has instead."""
+        if not fit.converged:
+            return str(fit.status)
+        if self.is_solved(b := fit.params["b"]):
+            return None
+        return "another true maximum" if self.is_local_optimum(b) else "FALSELY CONVERGED"
+
     def model(self, b, form, sd=None):
         """The model from the start `b`, whose SD starts at `sd` or else at the residuals'."""
         curve, sd = self.curve, sd or np.sqrt(np.mean(self.residuals(b) ** 2))
@@ -167,8 +187,8 @@ def main():
                 for sd in (None, 1.0):
                     fit = problem.model(b, form, sd).fit(problem.data)
                     missed = misses.setdefault(f"jaxlik, {form} SD from {sd or 'residuals'}", [])
-                    if not (fit.converged and problem.is_solved(fit.params["b"])):
-                        missed.append(f"{name}/{number} ({fit.status})")
+                    if miss := problem.miss(fit):
+                        missed.append(f"{name}/{number} ({miss})")
             for peer, estimate in peers(problem, b) if with_peers else ():
                 missed = misses.setdefault(peer, [])
                 if not problem.is_solved(estimate):

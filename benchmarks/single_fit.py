@@ -1,48 +1,66 @@
-"""Time one small fit with its standard errors: compiled, and for a model never seen before.
+"""Time one small fit with its standard errors, for models of 200 rows and 6 parameters.
 
-The model is a logistic regression with 200 rows and 6 coefficients, written in plain JAX.
+`compiled` is against iminuit with HESSE, and `first` against optimistix and `jax.hessian` with
+compiling included. Name either, and any of the models, to run only those.
 """
 
+import sys
 import time
 import timeit
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optimistix
-from iminuit import Minuit
+from isolation import isolated
+from workloads import workload
 
 import jaxlik as jl
 
-ROWS, COLUMNS = 200, 6
+ROWS, SIZE = 200, 6
+MODELS = ("logistic", "poisson", "negative binomial", "weibull", "student t")
+ACCURACY = 1e-4  # standard errors
 
 
-def simulate(rows):
-    rng = np.random.default_rng(0)
-    design = np.column_stack([np.ones(rows), rng.normal(size=(rows, COLUMNS - 1))])
-    chance = 1 / (1 + np.exp(-design @ np.linspace(-0.5, 0.5, COLUMNS)))
-    return {"X": design, "y": (rng.random(rows) < chance).astype(float)}
+def by_jaxlik(loglik, start):
+    model = jl.Model(loglik, start)
+
+    def run(data):
+        fit = model.fit(data)
+        return fit.params, fit.se
+
+    return run
 
 
-def loglik(beta, data):
-    eta = data["X"] @ beta
-    return data["y"] * eta - jnp.logaddexp(0.0, eta)
+def minuit_fit(value, start, gradient):
+    from iminuit import Minuit
+
+    minuit = Minuit(value, start, grad=gradient)
+    minuit.errordef, minuit.strategy = Minuit.LIKELIHOOD, 0  # HESSE follows anyway
+    minuit.tol = 500 * ACCURACY**2  # it stops when half the squared distance is under tol / 1000
+    minuit.migrad().hesse()
+    return np.array(minuit.values), np.array(minuit.errors)
 
 
-def loss(beta, data):
-    return -loglik(beta, data).sum()
+def by_iminuit(loglik, start):
+    """On the same JAX function and its gradient, both compiled, with the data on the device."""
+
+    def loss(theta, *columns):
+        return -loglik(theta, dict(zip(names, columns, strict=True))).sum()
+
+    names, value, gradient = [], jax.jit(loss), jax.jit(jax.grad(loss))
+
+    def run(data):
+        names[:], columns = data, jax.device_put(list(data.values()))
+        return minuit_fit(
+            lambda theta: float(value(theta, *columns)),
+            start,
+            lambda theta: np.asarray(gradient(theta, *columns)),
+        )
+
+    return run
 
 
-MODEL = jl.Model(loglik, np.zeros(COLUMNS))
-
-
-def by_jaxlik(data):
-    fit = MODEL.fit(data)
-    return fit.params, fit.se
-
-
-def by_iminuit(data):
-    """With a NumPy likelihood and its gradient, which is quicker at this size than calling JAX."""
+def logistic_by_hand(data):
+    """iminuit on a likelihood and a gradient that were worked out by hand in NumPy."""
     design, y = data["X"], data["y"]
 
     def value(beta):
@@ -52,45 +70,71 @@ def by_iminuit(data):
     def gradient(beta):
         return (1 / (1 + np.exp(-design @ beta)) - y) @ design
 
-    minuit = Minuit(value, np.zeros(COLUMNS), grad=gradient)
-    minuit.errordef = Minuit.LIKELIHOOD
-    minuit.migrad().hesse()
-    return np.array(minuit.values), np.array(minuit.errors)
+    return minuit_fit(value, np.zeros(SIZE), gradient)
 
 
-def by_optimistix(data):
-    solver = optimistix.BFGS(rtol=1e-8, atol=1e-8)
-    beta = optimistix.minimise(loss, solver, np.zeros(COLUMNS), args=data).value
-    hessian = jax.jit(jax.hessian(loss))(beta, data)
-    return np.asarray(beta), np.sqrt(np.linalg.inv(hessian).diagonal())
+def by_optimistix(loglik, start):
+    """The solver and the Hessian in one `jit`, which compiles sooner than the two apart."""
+    import optimistix
+
+    def loss(theta, data):
+        return -loglik(theta, data).sum()
+
+    @jax.jit
+    def solve(data):
+        theta = optimistix.minimise(loss, optimistix.BFGS(1e-6, 1e-6), start, args=data).value
+        return theta, jax.hessian(loss)(theta, data)
+
+    def run(data):
+        theta, hessian = jax.device_get(solve(data))
+        return theta, np.sqrt(np.linalg.inv(hessian).diagonal())
+
+    return run
 
 
-def compiled(run):
-    data = simulate(ROWS)
-    run(data)
-    return min(timeit.repeat(lambda: run(data), number=20, repeat=20)) / 20
+def report(job, name, peer, times, results):
+    (ours, theirs), ((estimates, errors), (other, _)) = times, results
+    gap = np.abs((other - estimates) / errors).max()
+    print(f"| {job} | {name} | {1e3 * ours:.2f} | {peer} | {1e3 * theirs:.2f} |", end=" ")
+    print(f"{theirs / ours:.2f} | {gap:.0e} |", flush=True)
 
 
-def first(run):
-    """The median over new numbers of rows, each of which is traced and compiled afresh."""
+def compiled(name):
+    loglik, start, data = workload(name, ROWS, SIZE)
+    peers = {"iminuit": by_iminuit(loglik, start)}
+    if name == "logistic":
+        peers["iminuit, NumPy by hand"] = logistic_by_hand
+    for label, peer in peers.items():
+        runs = by_jaxlik(loglik, start), peer
+        results = [run(data) for run in runs]
+        rounds = [[timeit.timeit(lambda r=r: r(data), number=5) for r in runs] for _ in range(20)]
+        report("compiled", name, label, np.min(rounds, axis=0) / 5, results)
+
+
+def first_fits(library, name):
+    """The time of a process's first fit, and of one that follows a fit of another model."""
     times = []
-    for data in map(simulate, range(ROWS + 1, ROWS + 6)):
-        began = time.perf_counter()
-        run(data)
-        times.append(time.perf_counter() - began)
-    return np.median(times)
+    for each, rows in ((name, ROWS), (MODELS[MODELS.index(name) - 1], ROWS + 1)):
+        loglik, start, data = workload(each, rows, SIZE)
+        run, began = library(loglik, start), time.perf_counter()
+        result = run(data)
+        times.append((each, time.perf_counter() - began, result))
+    return times
+
+
+def first(name):
+    sides = [isolated(first_fits, library, name)[0] for library in (by_jaxlik, by_optimistix)]
+    for job, ours, theirs in zip(("first, new process", "first"), *sides, strict=True):
+        report(job, ours[0], "optimistix", (ours[1], theirs[1]), (ours[2], theirs[2]))
 
 
 def main():
-    data = simulate(ROWS)
-    estimates, errors = by_jaxlik(data)
-    print("| job | jaxlik | peer | ratio | peer's gap in standard errors |\n|---|---|---|---|---|")
-    for job, measure, peer in (("compiled", compiled, by_iminuit), ("first", first, by_optimistix)):
-        ours, theirs = measure(by_jaxlik), measure(peer)
-        gap = np.abs((peer(data)[0] - estimates) / errors).max()
-        name = peer.__name__.removeprefix("by_")
-        print(f"| {job} fit | {1e3 * ours:.2f} ms | {name} {1e3 * theirs:.2f} ms |", end=" ")
-        print(f"{theirs / ours:.2f} | {gap:.0e} |")
+    print("| job | model | jaxlik, ms | peer | peer, ms | ratio | gap in standard errors |")
+    print("|---|---|---|---|---|---|---|")
+    jobs = [job for job in (compiled, first) if job.__name__ in sys.argv] or (compiled, first)
+    for job in jobs:
+        for name in [name for name in MODELS if name in sys.argv] or MODELS:
+            job(name)
 
 
 if __name__ == "__main__":

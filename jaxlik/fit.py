@@ -60,6 +60,8 @@ class Fit(Reported):
 
     @cached_property
     def _free_cov(self) -> np.ndarray:
+        if self.cov_type == "hessian" and self._search.inverse is not None:
+            return self._search.inverse
         return free_covariance(self._problem, self._solution, self.cov_type)
 
     @cached_property

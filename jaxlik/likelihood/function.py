@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -56,6 +57,27 @@ class Likelihood:
         return weighted_sum(self.terms(point, inputs), inputs.weights)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _looped_value_and_score(total: Any, point: Array, inputs: Any) -> tuple[Array, Array]:
+    """The value and gradient, whose own derivative in `point` is taken forward and then in reverse.
+
+    JAX 0.10 drops the custom derivative rules from a `scan` that reverse mode has been through, so
+    that the usual order would give a wrong Hessian.
+    """
+    return jax.value_and_grad(total)(point, inputs)
+
+
+@_looped_value_and_score.defjvp
+def _looped_jvp(total: Any, primals: tuple[Array, Any], tangents: tuple[Array, Any]) -> Any:
+    (point, inputs), direction = primals, tangents[0]
+
+    def with_slope(x: Array) -> tuple[Array, Array]:
+        return jax.jvp(lambda y: total(y, inputs), (x,), (direction,))
+
+    slope, change = jax.value_and_grad(lambda x: with_slope(x)[1])(point)
+    return _looped_value_and_score(total, point, inputs), (slope, change)
+
+
 @dataclass(frozen=True)
 class Exact:
     """The value, gradient and observed information of `total(point, inputs)`.
@@ -64,11 +86,18 @@ class Exact:
         rows: About how many numbers wide the computation is, to bound its memory.
         forward: Differentiate in forward mode only. That is slower, but a NaN in the branch that
             `where` does not take cannot leak into the result.
+        may_loop: Whether `total` may hold a `scan`, whose second derivatives need care.
     """
 
     total: Callable[[Array, Any], Array]
     rows: int
     forward: bool = False
+    may_loop: bool = True
+
+    @classmethod
+    def of(cls, total: Callable[[Array, Any], Array], rows: int, graph: Graph) -> "Exact":
+        """For a total made from this graph. Reverse mode cannot go through a `while_loop`."""
+        return cls(total, rows, graph.uses("while"), graph.uses("scan", "cond"))
 
     def in_forward_mode(self) -> "Exact":
         return replace(self, forward=True)
@@ -81,6 +110,8 @@ class Exact:
 
     def value_and_score(self, point: Array, inputs: Any) -> tuple[Array, Array]:
         if not self.forward:
+            if self.may_loop:
+                return _looped_value_and_score(self.total, point, inputs)
             return jax.value_and_grad(self.total)(point, inputs)
 
         def slope(direction: Array) -> Array:
@@ -94,6 +125,12 @@ class Exact:
         def score(x: Array) -> tuple[Array, Array]:
             return self.value_and_score(x, inputs)[::-1]
 
+        if len(point) * self.rows <= _MOST_TANGENT_CELLS:  # this way is quicker to trace
+            gradient, hessian, value = jax.vmap(
+                lambda axis: jax.jvp(score, (point,), (axis,), has_aux=True),
+                out_axes=(None, 0, None),
+            )(jnp.eye(len(point)))
+            return Local(value, gradient, -hessian)
         gradient, change, value = jax.linearize(score, point, has_aux=True)
         return Local(value, gradient, -self._along_axes(change, len(point), self.rows))
 

@@ -103,4 +103,6 @@ def completed(problem: Problem) -> Exact:
     call = replace(call, snapshot=Snapshot(loglik._table))
     reading = replace(problem.reading, call=call).resized({})
     joint = Likelihood(reading.graph, problem.coordinates)
-    return Exact(_Completed(joint, reading.output.leaves[0].shape[1]), joint.n_terms)
+    return Exact.of(
+        _Completed(joint, reading.output.leaves[0].shape[1]), joint.n_terms, joint.graph
+    )

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlik.likelihood.function import Local
-from jaxlik.tracing.compiler import is_small, quick_jit
+from jaxlik.likelihood.function import Blocked, Local
+from jaxlik.likelihood.lookahead import MOST_PARAMETERS, Iterates, look_ahead
+from jaxlik.special.kernels import compact
+from jaxlik.tracing.compiler import is_small, one_core_jit, quick_jit
 
 _BATCH_CELLS = 2**18
 _WIDEST = 64
@@ -57,12 +59,21 @@ def _kernel(
     """A task compiled for one lane, or for a batch if `axes` are given. Its result is packed."""
 
     def packed(point: Array, *leaves: Any) -> Array:
-        parts = task(local, point, jax.tree.unflatten(structure, leaves))
+        with compact(small):
+            parts = task(local, point, jax.tree.unflatten(structure, leaves))
         return jnp.concatenate([part.ravel() for part in parts])
 
     if axes is not None:
         return jax.jit(jax.vmap(packed, (0, *axes)))
-    return quick_jit(packed) if small else jax.jit(packed)
+    if small:
+        return quick_jit(packed)
+    return one_core_jit(packed) if isinstance(local, Blocked) else jax.jit(packed)
+
+
+def _unpacked(packed: np.ndarray, size: int) -> Local:
+    height = (packed.shape[1] - size - 1) // max(size, 1)
+    matrices = packed[:, size + 1 :].reshape(len(packed), height, size)
+    return Local(packed[:, 0], packed[:, 1 : size + 1], matrices)
 
 
 class Objective:
@@ -74,10 +85,12 @@ class Objective:
             `slope` and `products` need it to have `value_and_score`.
         inputs: Any pytree of arrays, in which those that differ by lane are wrapped in `PerLane`.
         rows: The number of observations in a lane.
+        is_main: Whether this is the function that a model's fits climb. If it is small, its
+            compiled code can then also `look_ahead`.
     """
 
-    def __init__(self, local: Any, inputs: Any, rows: int) -> None:
-        self.local, self.rows = local, rows
+    def __init__(self, local: Any, inputs: Any, rows: int, is_main: bool = False) -> None:
+        self.local, self.rows, self._is_main = local, rows, is_main
         leaves, self._structure = jax.tree.flatten(inputs, is_leaf=_is_per_lane)
         self._axes = tuple(0 if _is_per_lane(leaf) else None for leaf in leaves)
         self._leaves = [np.asarray(x.values) if _is_per_lane(x) else x for x in leaves]
@@ -85,10 +98,17 @@ class Objective:
 
     def __call__(self, points: np.ndarray, lanes: np.ndarray) -> Local:
         """Evaluate lane `lanes[k]` at `points[k]`."""
-        packed, p = self._run(_whole, points, lanes), points.shape[1]
-        return Local(
-            packed[:, 0], packed[:, 1 : p + 1], packed[:, p + 1 :].reshape(len(lanes), p, p)
-        )
+        return _unpacked(self._run(_whole, points, lanes), points.shape[1])
+
+    def can_look_ahead(self, size: int) -> bool:
+        """Whether `look_ahead` is on offer for points of this size."""
+        return self._is_main and 0 < size <= MOST_PARAMETERS and is_small(self.rows * size)
+
+    def look_ahead(self, point: np.ndarray, floor: float, tol: float) -> Iterates:
+        """The first lane at a point, and at the Newton iterates after it if it is above `floor`."""
+        kernel = _kernel(look_ahead, self.local, self._structure, None, True)
+        packed = kernel(np.concatenate([point, (floor, tol)]), *self._select(0))
+        return Iterates.unpack(np.asarray(packed), len(point))
 
     def slope(self, points: np.ndarray, lanes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values and scores alone."""
@@ -101,10 +121,7 @@ class Objective:
         No Hessian is formed, so each product keeps the digits that a Hessian's entries would lose.
         """
         packed = self._run(_products, np.concatenate([points[:, None], directions], axis=1), lanes)
-        p = points.shape[1]
-        return Local(
-            packed[:, 0], packed[:, 1 : p + 1], packed[:, p + 1 :].reshape(directions.shape)
-        )
+        return _unpacked(packed, points.shape[1])
 
     def _run(self, task: Task, points: np.ndarray, lanes: np.ndarray) -> np.ndarray:
         packed = self._evaluate(task, self.local, points, lanes)
@@ -126,8 +143,13 @@ class Objective:
         if max(count, self._n_lanes) >= _LEAST_LANES_FOR_WIDE:
             width = 1 << (max(min(_WIDEST, _BATCH_CELLS // cells), 1).bit_length() - 1)
         if width < 4 or count < 3:
+            size, end = points.shape[-1], None
+            if task is _whole and self.can_look_ahead(size):  # so that one compilation serves both
+                task, end = look_ahead, 1 + size + size**2
+                points = np.concatenate([points, np.full((count, 2), np.inf)], axis=1)
             kernel = _kernel(task, local, self._structure, None, is_small(cells))
-            return np.array([kernel(points[k], *self._select(lanes[k])) for k in range(count)])
+            results = [kernel(points[k], *self._select(lanes[k])) for k in range(count)]
+            return np.array([np.asarray(result)[:end] for result in results])
         kernel = _kernel(task, local, self._structure, self._axes, False)
         batches = np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
         pieces = [kernel(points[batch], *self._select(lanes[batch])) for batch in batches]

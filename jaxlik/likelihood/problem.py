@@ -106,13 +106,14 @@ class Problem:
     def exact(self) -> Any:
         """The hashable function from a point and `Inputs` to the exact `Local`."""
         rows = self.table.n_rows if self.is_total else 0
-        return self.summed(lambda likelihood: Exact(likelihood, max(rows, likelihood.n_terms)))
+        return self.summed(lambda each: Exact.of(each, max(rows, each.n_terms), each.graph))
 
     def objective(self, inputs: Inputs | None = None) -> Objective:
         """What Newton's method climbs, on this problem's inputs or on others of their shape."""
         if inputs is None and self.table.n_rows >= LEAST_ROWS and isinstance(self.exact, Blocked):
             return LongObjective(self.exact, self.inputs, self.table.n_rows)
-        return Objective(self.exact, self.inputs if inputs is None else inputs, self.table.n_rows)
+        inputs = self.inputs if inputs is None else inputs
+        return Objective(self.exact, inputs, self.table.n_rows, is_main=True)
 
     def terms(self, point: np.ndarray, columns: tuple[Any, ...] | None = None) -> np.ndarray:
         """The unweighted terms, on this problem's columns or on others of their shape."""

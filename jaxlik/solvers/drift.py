@@ -5,6 +5,7 @@ while the variances grow with each one.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from jaxlik.solvers.quadratic import Quadratic
 _NEAR = 0.1  # in standard errors; farther out, slow progress says nothing
 _RUN = 3  # consecutive steps that make a drift
 _REAL_GAIN = 1e-3
+
+
+def is_slow(distance: Any, last_distance: Any) -> Any:
+    """Whether a step near the top has closed too little of the distance for Newton's method."""
+    return (distance > 0.3 * last_distance) & (distance < _NEAR)
 
 
 @dataclass
@@ -70,7 +76,7 @@ class Drift(Lanes):
         return self.swamped | (value < self.value + _REAL_GAIN)
 
     def in_doubt(self, value: np.ndarray) -> np.ndarray:
-        """The lanes that have just left a drift, whether for a maximum or through rounding error."""
+        """The lanes that have just left a drift, for a maximum or through rounding error."""
         return np.flatnonzero(
             (self.age == 1) & ~np.isnan(self.value) | (self.age > 1) & self.is_live(value)
         )
@@ -100,8 +106,7 @@ class Drift(Lanes):
             last_distance: The estimated distance before that trial.
         """
         self.age += 1
-        is_slow = (model.distance > 0.3 * last_distance) & (model.distance < _NEAR)
-        watched = moved & faithful & is_slow
+        watched = moved & faithful & is_slow(model.distance, last_distance)
         if not watched.any():
             self.streak[moved] = 0
             return

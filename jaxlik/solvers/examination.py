@@ -7,13 +7,12 @@ import numpy as np
 
 from jaxlik.likelihood.function import Local
 from jaxlik.likelihood.long import LongObjective
+from jaxlik.likelihood.lookahead import PROBE
 from jaxlik.solvers.drift import Drift
 from jaxlik.solvers.lanes import Lanes
 from jaxlik.solvers.loop import Climbable, State, acceptable_distance, is_finite
-from jaxlik.solvers.quadratic import EPSILON, FLAT, Quadratic, dot, natural_scale
+from jaxlik.solvers.quadratic import EPSILON, FLAT, Quadratic, apply, dot, natural_scale
 from jaxlik.solvers.status import CONVERGED, DIVERGED, FAILED, STALLED, UNIDENTIFIED
-
-_PROBE = 1e-4  # standard errors
 
 
 @dataclass
@@ -66,57 +65,74 @@ def _model(state: State, objective: Climbable) -> Quadratic:
     return Quadratic(state.point, state.local, natural_scale(state.local, objective.rows))
 
 
-def _is_quadratic(
-    state: State, model: Quadratic, objective: Climbable, suspect: np.ndarray
+def _unforeseen(local: Local, there: Local, axes: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """The change in value, `reach` along each of the axes, that the model does not predict."""
+    slope = dot(axes.sum(axis=1), local.score)
+    return there.value - local.value - reach * (slope - 0.5 * axes.shape[1] * reach)
+
+
+def _surprise(near: Local, far: Local, axes: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """The relative error of the fall in the score that the model predicts."""
+    return np.abs(apply(axes, near.score - far.score) / reach[:, None] - 1).max(axis=1)
+
+
+def _curvature_change(local: Local, there: Local) -> np.ndarray:
+    ratios = there.information.diagonal(0, 1, 2) / local.information.diagonal(0, 1, 2)
+    return np.abs(ratios - 1).max(axis=1)
+
+
+def passes_probe(local: Local, there: Local, axes: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """Whether the function, `reach` along each of the axes, is just as the model says."""
+    error = np.maximum(_surprise(local, there, axes, reach), _curvature_change(local, there))
+    allowed = 0.25 * reach**2 + 100 * EPSILON * np.abs(local.value)
+    return (error < 0.03) & (np.abs(_unforeseen(local, there, axes, reach)) < allowed)
+
+
+def is_quadratic(
+    objective: Climbable,
+    point: np.ndarray,
+    lanes: np.ndarray,
+    local: Local,
+    model: Quadratic,
+    suspect: np.ndarray,
 ) -> np.ndarray:
     """Whether a tiny step in every direction changes the score as the information says it should.
 
     On a plateau or a ridge the standard errors are so large that this step goes a long way. Lanes
     that are `suspect`, or that do not pass easily, get a closer look.
     """
-    root = np.sqrt(model.sizes)
-    slope = (model.slopes / root).sum(axis=1)
+    axes = model.axes
 
     def probe(reach: np.ndarray) -> Local:
-        """The function `reach` standard errors away, with the model's value taken off its own."""
-        points = state.point + model.step(reach[:, None] / root)
+        points = point + reach[:, None] * axes.sum(axis=1)
         if isinstance(objective, LongObjective):  # another Hessian would take a third of the fit
-            there = Local(*objective.slope(points, state.lane), state.information)
-        else:
-            there = objective(points, state.lane)
-        predicted = reach * (slope - 0.5 * root.shape[1] * reach)
-        return Local(there.value - state.value - predicted, there.score, there.information)
+            return Local(*objective.slope(points, lanes), local.information)
+        return objective(points, lanes)
 
-    def surprise(near: Local, far: Local, reach: np.ndarray) -> np.ndarray:
-        fall = model.along_vectors((near.score - far.score) / model.scale)
-        return np.abs(fall / root / reach[:, None] - 1).max(axis=1)
-
-    reach = np.maximum(_PROBE, 30 * model.resolution)
+    reach = np.maximum(PROBE, 30 * model.resolution)
     there = probe(reach)
-    change = there.information.diagonal(0, 1, 2) / state.information.diagonal(0, 1, 2) - 1
-    change = np.abs(change).max(axis=1)
-    passed = np.maximum(surprise(state.local, there, reach), change) < 0.03
-    rounding = 100 * EPSILON * np.abs(state.value)
-    passed &= (np.abs(there.value) < 0.25 * reach**2 + rounding) & ~suspect
+    passed = passes_probe(local, there, axes, reach) & ~suspect
     if passed.all():
         return passed
 
     # A sharply curved valley is quadratic closer in, where steps both ways cancel its bend. A ridge
     # or a drift is not so over many times the distance that is left.
+    change, rounding = _curvature_change(local, there), 100 * EPSILON * np.abs(local.value)
     depth = (reach / np.fmin(change, 10)) ** 2  # of the part over which the curvature holds
     reach = np.maximum(50 * (model.distance - model.resolution), 5 * model.resolution)
-    reach = np.maximum(reach, 3e-3 * _PROBE)
+    reach = np.maximum(reach, 3e-3 * PROBE)
     holds = np.ones(len(reach), bool)
     for each in (reach, 2.7 * reach):
         behind, ahead = probe(-each), probe(each)
         # Rounding error can shape a false maximum, but none much deeper than itself.
-        noise = np.abs([behind.value, ahead.value]).max(axis=0) - rounding
-        holds &= (surprise(behind, ahead, 2 * each) < 0.25) & (noise < 0.01 * depth + each**2)
+        errors = _unforeseen(local, behind, axes, -each), _unforeseen(local, ahead, axes, each)
+        holds &= np.abs(errors).max(axis=0) - rounding < 0.01 * depth + each**2
+        holds &= _surprise(behind, ahead, axes, 2 * each) < 0.25
     # And the values themselves must fall on both sides.
     fall = 0.5 * np.fmin(0.1 * depth, 1)
-    reach = np.sqrt(2 * fall / root.shape[1])
+    reach = np.sqrt(2 * fall / axes.shape[1])
     for each in (reach, -reach):
-        holds &= ~(probe(each).value > 0.75 * fall + rounding)
+        holds &= ~(_unforeseen(local, probe(each), axes, each) > 0.75 * fall + rounding)
     return passed | holds
 
 
@@ -185,11 +201,13 @@ def examine(objective: Climbable, state: State, drift: Drift, start: np.ndarray)
     doubtful = drifting & (drift.swamped | (model.distance > 1e-2 * drift.distance))
     sound = level & model.is_concave & ~doubtful
     if sound.all():
-        sound = _is_quadratic(state, model, objective, drifting)
+        sound = is_quadratic(objective, state.point, state.lane, state.local, model, drifting)
     elif sound.any():
-        candidates = state.take(sound)
-        model = _model(candidates, objective)
-        sound[sound] = _is_quadratic(candidates, model, objective, drifting[sound])
+        some = state.take(sound)
+        model = _model(some, objective)
+        sound[sound] = is_quadratic(
+            objective, some.point, some.lane, some.local, model, drifting[sound]
+        )
     finding.status[rows[sound]] = CONVERGED
     if sound.all():
         return finding

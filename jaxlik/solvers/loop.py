@@ -23,6 +23,9 @@ LONG_TOLERANCE = 1e-5  # for very long data, whose standard errors are tiny and 
 ACCEPTABLE = 3e-5  # and the distance that will do where rounding or a drift allows no better
 MAX_ITERATIONS = 1000
 IDLE_GAIN = 1e-3
+UNSEEN_GAIN = 1e-4
+# The share of its predicted gain that a step must make.
+TEXTBOOK_RATIO, BOUNDED_RATIO = 0.1, 1e-3
 _HUGE = 1e100
 _STALE_DRIFT = 40
 
@@ -116,20 +119,53 @@ def _has_settled(state: State, model: Quadratic, tol: float, rows: int) -> np.nd
     return settled if model.is_concave.all() else settled & ~model.at_saddle
 
 
+def bounded_step(
+    model: Quadratic, shaped: Quadratic, radius: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A step inside the trust region, and its radius, which is set here where it is NaN.
+
+    `shaped` is the same model in the scaling that shapes the region.
+    """
+    if np.isnan(radius).any():
+        first = np.maximum(1.0, np.sqrt(dot(shaped.slopes, shaped.slopes)))
+        radius = np.where(np.isnan(radius), first, radius)
+    # Steps that fit the region come from `model`, whose scaling resolves small curvature better.
+    free, at_saddle = model.newton_step, model.at_saddle
+    if at_saddle.any():
+        free = choose(at_saddle, model.escape(), free)
+    length = np.sqrt(dot(scaled := free * shaped.scale, scaled))
+    keeps_direction = at_saddle | (length <= radius)
+    if not keeps_direction.any():
+        return shaped.step_within(radius), radius
+    step = free * np.minimum(1, radius / length)[:, None]
+    if not keeps_direction.all():
+        step = choose(keeps_direction, step, shaped.step_within(radius))
+    return step, radius
+
+
+def region_length(step: np.ndarray, metric: np.ndarray) -> np.ndarray:
+    """The length of each lane's step, as its trust region measures that."""
+    scaled = step * np.where(metric > 1e-150, metric, 1.0)
+    return np.sqrt(dot(scaled, scaled))
+
+
+def resized(
+    radius: np.ndarray, length: np.ndarray, ratio: Any, accepted: Any, is_textbook: Any
+) -> np.ndarray:
+    """The radius after a trial of this length, which gained `ratio` times what was predicted."""
+    factor = np.where(accepted, np.where(ratio > 0.75, 3.0, np.where(ratio > 0.25, 1.0, 0.5)), 0.25)
+    bounded = np.where(factor < 1, factor * length, np.maximum(radius, factor * length))
+    after_textbook = np.where(accepted, radius, np.minimum(radius, 0.25 * length))
+    return np.where(is_textbook, after_textbook, bounded)
+
+
 def _propose(state: State, model: Quadratic) -> tuple[np.ndarray, np.ndarray]:
     """Each lane's trial step, and whether it is the textbook one."""
     is_textbook = state.bold & model.is_concave
     if is_textbook.all():
         return model.newton_step, is_textbook
     shaped = Quadratic(state.point, state.local, state.metric)
-    first_radius = np.maximum(1.0, np.sqrt(dot(shaped.slopes, shaped.slopes)))
-    state.radius = np.where(np.isnan(state.radius), first_radius, state.radius)
-    # Steps that fit the region come from `model`, whose scaling resolves small curvature better.
-    free = choose(model.at_saddle, model.escape(), model.newton_step)
-    length = np.linalg.norm(free * shaped.scale, axis=1)
-    shortened = free * np.minimum(1, state.radius / length)[:, None]
-    keeps_direction = model.at_saddle | (length <= state.radius)
-    step = choose(keeps_direction, shortened, shaped.step_within(state.radius))
+    step, state.radius = bounded_step(model, shaped, state.radius)
     return choose(is_textbook, model.newton_step, step), is_textbook
 
 
@@ -144,10 +180,10 @@ def _advance(state: State, model: Quadratic, objective: Climbable) -> np.ndarray
     rounding = 100 * EPSILON * np.abs(state.value)
     state.faithful = (np.abs(ratio - 1.5) < 1) | (predicted < rounding)
     # A gain too small for the values to show is measured by the scores at both ends instead.
-    noise = 1e-4 + rounding + model.resolution
+    noise = UNSEEN_GAIN + rounding + model.resolution
     unseen = (predicted < noise) & (gain > -noise) & model.is_concave
     ratio = np.where(unseen, 0.5 * dot(step, state.score + trial.score) / predicted, ratio)
-    accepted = (ratio > np.where(is_textbook, 0.1, 1e-3)) & is_finite(trial)
+    accepted = (ratio > np.where(is_textbook, TEXTBOOK_RATIO, BOUNDED_RATIO)) & is_finite(trial)
 
     state.moved, state.last_distance = accepted, model.distance
     state.iterations += accepted
@@ -159,11 +195,8 @@ def _advance(state: State, model: Quadratic, objective: Climbable) -> np.ndarray
     state.value, state.score, state.information = (
         choose(accepted, new, old) for new, old in zip(trial, state.local, strict=True)
     )
-    length = np.linalg.norm(step * np.where(state.metric > 1e-150, state.metric, 1.0), axis=1)
-    factor = np.where(accepted, np.where(ratio > 0.75, 3.0, np.where(ratio > 0.25, 1.0, 0.5)), 0.25)
-    resized = np.where(factor < 1, factor * length, np.maximum(state.radius, factor * length))
-    after_textbook = np.where(accepted, state.radius, np.minimum(state.radius, 0.25 * length))
-    state.radius = np.where(is_textbook, after_textbook, resized)
+    length = region_length(step, state.metric)
+    state.radius = resized(state.radius, length, ratio, accepted, is_textbook)
     state.bold = accepted
     shortest = np.maximum(1e-10 * np.minimum(model.distance, 1), 0.1 * model.resolution)
     return ~accepted & ~is_textbook & ~(length > np.maximum(shortest, 1e-30))

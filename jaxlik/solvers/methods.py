@@ -18,6 +18,7 @@ from jaxlik.solvers.loop import MAX_ITERATIONS, TOLERANCE
 from jaxlik.solvers.matrix_free import LANE, MOST_DENSE, finish
 from jaxlik.solvers.retries import conclude_trail, retry, winning
 from jaxlik.solvers.shortcut import run_shortcut
+from jaxlik.solvers.sprint import sprint
 from jaxlik.solvers.status import CONVERGED, FAILED, MAX_ITER
 from jaxlik.solvers.trail import Trail
 from jaxlik.solvers.verdict import Solution, conclude
@@ -73,6 +74,7 @@ class Search:
         solution: One lane.
         starts: Every start tried, in free coordinates. Refits repeat a search from several.
         path: The points that the winning start went through, and `values` the log-likelihood there.
+        inverse: The inverse of the solution's information, if the search has it at hand.
     """
 
     settings: Settings
@@ -80,6 +82,7 @@ class Search:
     starts: np.ndarray
     path: np.ndarray
     values: np.ndarray
+    inverse: np.ndarray | None = None
 
 
 class _Deferred(Solution):
@@ -126,7 +129,13 @@ def maximise(problem: Problem, settings: Settings, starts: np.ndarray | None = N
     """Fit a problem from the given points, one a row, or else from its anchor."""
     if starts is None:
         starts = problem.coordinates.unconstrain(problem.anchor[None])
-    trail, size = Trail(starts), problem.coordinates.size
+    size = problem.coordinates.size
+    objective = problem.objective()
+    is_light = settings.name == "newton" and len(starts) == 1 and objective.can_look_ahead(size)
+    if is_light and (run := sprint(objective, starts, settings.tol, settings.max_iter)):
+        solution = conclude(run.finding, problem.coordinates, problem.anchor, starts)
+        return Search(settings, solution, starts, run.path, run.values, run.inverse)
+    trail = Trail(starts)
     if size:
         _approach(problem, settings, trail)
     is_dense = size <= MOST_DENSE or settings.name not in ("lbfgs", "optax")

@@ -3,8 +3,6 @@
 Coordinates are scaled by their own curvature first, so nothing here depends on units.
 """
 
-from functools import cached_property
-
 import numpy as np
 
 from jaxlik.likelihood.function import Local
@@ -13,9 +11,7 @@ EPSILON = np.finfo(float).eps
 FLAT = 1e-13  # eigenvalues of the scaled information below this are rounding error
 
 
-def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The inner product in each lane."""
-    return np.vecdot(a, b)
+dot = np.vecdot  # the inner product in each lane
 
 
 def apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
@@ -29,6 +25,11 @@ def natural_scale(local: Local, rows: int) -> np.ndarray:
     return np.maximum(curvature, np.abs(local.score) / np.sqrt(rows + np.abs(local.value))[:, None])
 
 
+def resolution(point: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The distance, in standard errors, that rounding each lane's point amounts to."""
+    return EPSILON * dot(np.abs(point), scale)
+
+
 class Quadratic:
     """The eigendecomposition of the scaled information.
 
@@ -36,18 +37,17 @@ class Quadratic:
         values: Its eigenvalues, in increasing order.
         sizes: Their absolute values, kept above rounding error. Steps use these, so they go uphill.
         slopes: The score along each eigenvector.
-        resolution: The distance, in standard errors, that rounding the point itself amounts to.
     """
 
     def __init__(self, point: np.ndarray, local: Local, scale: np.ndarray) -> None:
-        self.resolution = EPSILON * dot(np.abs(point), scale)
+        self.resolution = resolution(point, scale)
         self.scale = np.where(scale > 1e-150, scale, 1.0)
         scaled = local.information / self.scale[:, :, None] / self.scale[:, None, :]
         self.values, self.vectors = np.linalg.eigh(scaled)
         self.slopes = self.along_vectors(local.score / self.scale)
         self.sizes = np.abs(self.values)
         self.is_concave = self.values[:, 0] > FLAT
-        if not self.is_concave.all():
+        if np.count_nonzero(self.is_concave) < len(point):
             noise = 1e-10 + 100 * np.minimum(self.resolution, 1e-5)[:, None]
             self.slopes[(self.sizes <= FLAT) & (np.abs(self.slopes) < noise)] = 0.0
             self.sizes = np.maximum(self.sizes, FLAT)
@@ -61,9 +61,14 @@ class Quadratic:
         """The step with these components along the eigenvectors."""
         return apply(self.vectors, coefficients) / self.scale
 
-    @cached_property
+    @property
     def newton_step(self) -> np.ndarray:
         return self.step(self._newton)
+
+    @property
+    def axes(self) -> np.ndarray:
+        """Rows of directions, each one standard error long, in which the information is 1."""
+        return self.vectors.mT / self.scale[:, None, :] / np.sqrt(self.sizes)[:, :, None]
 
     def variances(self, flat: float = 0.0) -> np.ndarray:
         """The diagonal of the inverse information, in which flat directions count as `flat`."""

@@ -10,7 +10,7 @@ from jaxlik.solvers.curvature import Bhhh, run_curvature
 from jaxlik.solvers.first_order import run_lbfgs
 from jaxlik.solvers.loop import IDLE_GAIN, climb, is_finite, rounding_error
 from jaxlik.solvers.matrix_free import LANE
-from jaxlik.solvers.quadratic import Quadratic, natural_scale
+from jaxlik.solvers.quadratic import Quadratic, natural_scale, resolution
 from jaxlik.solvers.solve import solve
 from jaxlik.solvers.starts import starts_around, winners
 from jaxlik.solvers.status import BOUNDARY, CONVERGED, DIVERGED, FAILED, MAX_ITER, STALLED
@@ -87,8 +87,11 @@ def _beyond(problem: Problem, first: Attempt) -> Iterator[Trail]:
     objective = problem.objective()
     for stride in np.logspace(3, 18, 6):
         point = solution.point + stride * step
-        gain = objective(point, LANE).value - solution.value
-        if not gain[0] > -IDLE_GAIN:
+        there = objective(point, LANE)
+        gain = there.value - solution.value
+        # So far out, rounding the parameters can itself gain that much.
+        blur = resolution(point, natural_scale(there, objective.rows))
+        if not gain[0] > -IDLE_GAIN or blur[0] > 0.1 * max(gain[0], IDLE_GAIN):
             return
         if gain[0] > IDLE_GAIN:
             trail(LANE, point, solution.value + gain)

@@ -24,6 +24,9 @@ EXP_ODD: fitted.Table = {64: (1 / 2, 1 / 66, 1 / 15840)}
 DIGAMMA_FAR = {32: 2e7, 64: 1e17}
 NORMAL_FAR = {32: 4e3, 64: 1e9}
 
+# Traced under `compact(True)`, exp and log are XLA's own: slower on long arrays, but far less code.
+compact = jax.make_user_context(False)
+
 
 def bits(x: Array) -> int:
     return 8 * x.dtype.itemsize
@@ -48,7 +51,7 @@ def polynomial(table: fitted.Table, x: Array) -> Array:
 @jax.jit
 def exp(x: Array) -> Array:
     """2^k exp(r), with the (6, 6) Pade approximant for |r| <= log(2) / 2."""
-    if bits(x) == 32:
+    if bits(x) == 32 or compact.value:
         return lax.exp(x)
     x = lax.clamp(like(x, -750), x, like(x, 710))
     k = _nearest_integer(x * (1 / math.log(2)))
@@ -99,18 +102,19 @@ def _log(x: Array, less_one: Array | None = None) -> Array:
 
 @jax.jit
 def log(x: Array) -> Array:
-    return lax.log(x) if bits(x) == 32 else _log(x)
+    return lax.log(x) if bits(x) == 32 or compact.value else _log(x)
 
 
 @jax.jit
 def log1p(x: Array) -> Array:
-    return _log(x + 1, x)
+    return lax.log1p(x) if compact.value else _log(x + 1, x)
 
 
 @jax.jit
 def softplus_excess(x: Array) -> Array:
     """log(1 + exp(-|x|))."""
-    return _log_near_one(fitted.ATANH_WIDE, exp(-lax.abs(x)))
+    odds = exp(-lax.abs(x))
+    return lax.log1p(odds) if compact.value else _log_near_one(fitted.ATANH_WIDE, odds)
 
 
 @jax.jit

@@ -1,0 +1,12 @@
+"""NIST's nonlinear regressions, as plain normal likelihoods with a free SD."""
+
+import pytest
+
+from benchmarks.nist import CURVES, Problem
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_both_starts_reach_the_certified_optimum(reference_data, name):
+    problem = Problem(reference_data, name)
+    for b in problem.starts:
+        assert problem.miss(problem.model(b, "positive").fit(problem.data)) is None
