@@ -21,16 +21,16 @@ from jaxlik.inference.efficient import on_users_scale
 from jaxlik.inference.matrices import invert, outer, units
 from jaxlik.inference.null import Null, tangents
 from jaxlik.inference.outcome import TestResult
-from jaxlik.inference.statistics import check_test
-from jaxlik.inputs.checks import listing, whole_number
-from jaxlik.report import number
-from jaxlik.solvers.status import BOUNDARY, is_converged
-from jaxlik.solvers.verdict import Solution
 from jaxlik.inference.signs import Signs
+from jaxlik.inference.statistics import check_test
 from jaxlik.inference.tails import Tails
+from jaxlik.inputs.checks import listing, whole_number
 from jaxlik.likelihood.function import Inputs, Likelihood
 from jaxlik.likelihood.problem import Problem
+from jaxlik.report import number
 from jaxlik.solvers.quick import algebra
+from jaxlik.solvers.status import BOUNDARY, is_converged
+from jaxlik.solvers.verdict import Solution
 from jaxlik.tracing.compiler import is_small, quick_jit
 from jaxlik.tracing.graph import digest_of
 
@@ -56,7 +56,9 @@ class Units(NamedTuple):
     counts: Any
 
 
-def _row_derivatives(likelihood: Likelihood, point: Array, inputs: Inputs, a: Array, bs: Array) -> Any:
+def _row_derivatives(
+    likelihood: Likelihood, point: Array, inputs: Inputs, a: Array, bs: Array
+) -> Any:
     """Each row's score along `a`, and its information between `a` and each of `bs`."""
 
     def slope(x: Array) -> Array:
@@ -115,7 +117,11 @@ def _root(matrix: np.ndarray) -> np.ndarray | None:
     scale = units(matrix)
     values, vectors = np.linalg.eigh(matrix / outer(scale, scale))
     kept = values > 1e-10
-    return None if (values < -1e-8).any() else vectors[:, kept] / np.sqrt(values[kept]) / scale[:, None]
+    return (
+        None
+        if (values < -1e-8).any()
+        else vectors[:, kept] / np.sqrt(values[kept]) / scale[:, None]
+    )
 
 
 @np.errstate(all="ignore")
@@ -142,7 +148,9 @@ def _effective(null: Null, solution: Solution, under: Solution) -> Units:
     links = information[:, :, others] - outer(scores, echoes)
 
     spread = scores.T * weights @ scores
-    is_lost = np.diagonal(spread) <= 1e-13 * np.abs(np.diagonal(basis.T @ observed @ basis))[:tested]
+    is_lost = (
+        np.diagonal(spread) <= 1e-13 * np.abs(np.diagonal(basis.T @ observed @ basis))[:tested]
+    )
     by_model, by_scores = _root(directions.T @ observed @ directions), _root(spread)
     if is_lost.any() or by_scores is None or by_scores.shape[1] < tested:
         raise InputError(
@@ -168,9 +176,9 @@ def _independent(rows: Units, problem: Problem) -> Units:
         return rows
     if (fractional := np.flatnonzero(weights % 1)).size:
         raise InputError(
-            "The sign-flip test flips each of the w rows that a weight w stands for, but the weights "
-            f"are not whole numbers in {table.describe_rows(fractional)}. To flip each row as a "
-            "whole, fit with cluster=np.arange(n)."
+            "The sign-flip test flips each of the w rows that a weight w stands for, but the "
+            f"weights are not whole numbers in {table.describe_rows(fractional)}. To flip each row "
+            "as a whole, fit with cluster=np.arange(n)."
         )
     if weights.sum() > _MOST_REPEATED_ROWS:
         return rows
@@ -221,7 +229,9 @@ class _Job:
 
 def _among_flips(units: Units, side: str, count: int, seed: Any) -> tuple[float, Tails]:
     """The observed z, and where it lies among its flips."""
-    signs, bits, limit = Signs.of(np.ones(len(units.scores), bool), count if units.counts is None else 1)
+    signs, bits, limit = Signs.of(
+        np.ones(len(units.scores), bool), count if units.counts is None else 1
+    )
     job, options = _Job(signs, (bits, units)), engine.Options(seed)
     outputs = engine.run(job, limit or count, options, label="sign flips").outputs
     z, values = outputs["observed"][:1], outputs["values"][:, None]

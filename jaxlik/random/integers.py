@@ -9,11 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlik.errors import InputError
+from jaxlik.lanes import unfused
 from jaxlik.random.bits import below, stream_of
 
 LARGEST_RANGE = 2**31 - 1
 # Up to here 32 bits a draw keep each probability within a relative 2**-17 of 1 / n.
 LARGEST_HALF_WORD_RANGE = 2**15
+# Up to here the same holds of two draws together, taken as the first two base-n digits of a word.
+LARGEST_SHARED_WORD_RANGE = 2**23
 
 
 def indices(
@@ -41,11 +44,14 @@ def indices(
     n = jnp.broadcast_to(jnp.asarray(n).astype(jnp.uint32), shape).ravel()
     stream = stream_of(key)
     positions = jnp.arange(half, dtype=jnp.uint64)
-    words = stream.words(positions)
-    if bound <= LARGEST_HALF_WORD_RANGE:
-        first, second = words >> 32 << 32, words << 32
+    if bound > LARGEST_SHARED_WORD_RANGE:
+        first, second = stream.words(positions), stream.words(positions + half)
     else:
-        first, second = words, stream.words(positions + half)
+        words = unfused(lambda: stream.words(positions))  # or each half would hash it again
+        if bound > LARGEST_HALF_WORD_RANGE:
+            first, second = words, words * n[:half].clip(1)
+        else:
+            first, second = words >> 32 << 32, words << 32
     # Joining halves also keeps the hash out of a later gather, where it would not be vectorised.
     halves = [below(first, n[:half]), below(second[: size - half], n[half:])]
     return jnp.concatenate(halves).reshape(shape)

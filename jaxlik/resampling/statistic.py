@@ -14,10 +14,17 @@ from jaxlik.engine import Stage, lanes_for
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import listing
 from jaxlik.inputs.table import Table
+from jaxlik.resampling.picks import selecting
 from jaxlik.tracing.audit import check_broadcast, check_indexing
 from jaxlik.tracing.compiler import is_small, quick_jit
 from jaxlik.tracing.graph import Graph
 from jaxlik.tracing.reading import Reading
+
+# The engine keeps every core busy with a batch of its own, so splitting operations only costs time.
+_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# A tile takes this many times less than a cache-sized batch, and a batch this many times more.
+_TILING = 8
+_LEAST_BATCHES = 16  # to share among the cores
 
 
 def working_bytes(graph: Graph) -> int:
@@ -65,13 +72,21 @@ class Applied:
     draw: Callable[[Any, Array, Array], Sequence[Any]]
 
     def __call__(self, arrays: Any, seed_words: Array, index: Array) -> Array:
-        return self.graph(*self.draw(arrays, seed_words, index))[0]
+        return selecting(self.graph)(*self.draw(arrays, seed_words, index))[0]
 
 
-@partial(jax.jit, static_argnums=0)
-def over_indices(replicate: Any, arrays: Any, seed_words: Array, indices: Array) -> Any:
-    """A hashable JAX function `replicate(arrays, seed_words, index)`, for a batch of indices."""
-    return jax.vmap(replicate, (None, None, 0))(arrays, seed_words, indices)
+@partial(jax.jit, static_argnums=(0, 4), compiler_options=_ONE_CORE)
+def over_indices(
+    replicate: Any, arrays: Any, seed_words: Array, indices: Array, tile: int | None = None
+) -> Any:
+    """A hashable JAX function `replicate(arrays, seed_words, index)`, for a batch of indices.
+
+    With a `tile`, only that many are computed at a time, so that they stay in the nearest caches.
+    """
+    one = partial(replicate, arrays, seed_words)
+    if tile is None or len(indices) <= tile or len(indices) % tile:
+        return jax.vmap(one)(indices)
+    return jax.lax.map(one, indices, batch_size=tile)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,18 +97,27 @@ class StatisticJob:
         replicate: A hashable function of `arrays`, seed words and an index, such as `Applied`.
         lane_bytes: The working memory of one replicate.
         identity: Gives the fingerprint. Only a checkpoint asks for it.
+        count: The number of replicates that will be run.
     """
 
     replicate: Callable[[Any, Array, Array], Array]
     arrays: Any
     lane_bytes: int
     identity: Callable[[], Mapping[str, str]]
+    count: int
+
+    @property
+    def _tile(self) -> int:
+        return lanes_for(_TILING * self.lane_bytes)
 
     def _run(self, arrays: Any, seed_words: Array, indices: np.ndarray) -> dict[str, Array]:
-        return {"values": over_indices(self.replicate, arrays, seed_words, indices)}
+        tile = self._tile if jax.default_backend() == "cpu" else None
+        return {"values": over_indices(self.replicate, arrays, seed_words, indices, tile)}
 
     def stages(self) -> list[Stage]:
-        return [Stage(self._run, lanes_for(self.lane_bytes // 2, most=4096), self.lane_bytes)]
+        most = 1 << (self.count // _LEAST_BATCHES // 2).bit_length()
+        lanes = lanes_for(self.lane_bytes // _TILING, least=self._tile, most=min(most, 2**14))
+        return [Stage(self._run, lanes, self.lane_bytes)]
 
     def fingerprint(self) -> Mapping[str, str]:
         return self.identity()

@@ -29,7 +29,7 @@ def test_below_is_the_exact_product():
     assert jax.jit(below)(words, n).tolist() == [int(word) * n >> 64 for word in words]
 
 
-@pytest.mark.parametrize("n", [3, 3 * 2**29])
+@pytest.mark.parametrize("n", [3, 3 * 2**21, 3 * 2**29])
 def test_indices_are_uniform_and_independent_within_and_between_keys(n):
     drawn = np.asarray(jax.jit(jax.vmap(lambda key: indices(key, n, (3,))))(KEYS))
     assert drawn.dtype == np.int32

@@ -57,14 +57,24 @@ def _grouped(strata: np.ndarray) -> np.ndarray:
     return (np.cumsum(counts) - counts)[strata] + ranks % counts[strata]
 
 
+def jackknife_values(job: engine.Job, count: int, progress: bool | None) -> np.ndarray:
+    """The "values" of a job that draws nothing."""
+    options = engine.Options(0, progress)
+    return engine.run(job, count, options, label="jackknife samples").outputs["values"]
+
+
 @np.errstate(all="ignore")
 def from_jackknife(
     design: Design,
     estimate: np.ndarray,
     apply: Callable[[Selection], Mapping[str, np.ndarray]],
     progress: bool | None,
+    by_single_rows: Callable[[], np.ndarray] | None = None,
 ) -> np.ndarray:
-    """The acceleration from leaving out each unit, or each random group where units are many."""
+    """The acceleration from leaving out each unit, or each random group where units are many.
+
+    `by_single_rows` is a quicker way than `apply` to the values with each row left out in turn.
+    """
     table, (units, strata) = design.table, units_of(design)
     samples = np.repeat(np.arange(len(table.sizes)), table.sizes)
     groups = np.arange(len(strata))
@@ -81,15 +91,19 @@ def from_jackknife(
     if not len(removable):
         return np.full(len(estimate), np.nan)
 
+    removed = np.zeros((len(shares), len(table.sizes)), int)
+    np.add.at(removed, (by_row, samples), 1)
+
     def compute(_: Any, indices: np.ndarray) -> Mapping[str, np.ndarray]:
         kept = by_row != removable[indices, None]
         rows = np.broadcast_to(np.arange(table.n_rows, dtype=np.int32), kept.shape)[kept]
-        parts = np.split(kept, np.cumsum(table.sizes)[:-1], axis=1)
-        sizes = np.column_stack([np.count_nonzero(part, axis=1) for part in parts])
+        sizes = np.array(table.sizes) - removed[removable[indices]]
         return apply(Selection(rows, sizes, None if design.clusters is None else units[rows]))
 
-    job, options = SelectionJob(design, compute), engine.Options(0, progress)
-    values = engine.run(job, len(removable), options, label="jackknife samples").outputs["values"]
+    if by_single_rows and np.array_equal(by_row, removable):
+        values = by_single_rows()
+    else:
+        values = jackknife_values(SelectionJob(design, compute), len(removable), progress)
     effects = np.zeros((len(shares), len(estimate)))
     effects[removable] = (estimate - values) * (1 - shares[removable, None])
     effects -= shares[:, None] * sums(strata, effects)[strata]

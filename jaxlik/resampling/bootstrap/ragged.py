@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlik.engine import Stage
+from jaxlik.engine import Stage, lanes_for
 from jaxlik.errors import InputError
 from jaxlik.resampling.bootstrap.design import Design
 from jaxlik.resampling.bootstrap.padding import padding
 from jaxlik.resampling.bootstrap.resamples import Selection
 from jaxlik.tracing.graph import Graph
 from jaxlik.tracing.reading import Reading
-
-_BATCH_BYTES = 2**24
 
 
 class Batch(NamedTuple):
@@ -34,7 +33,8 @@ class Batch(NamedTuple):
     is_padded: bool
 
 
-def _resized(reading: Reading, design: Design, sizes: tuple[int, ...]) -> Graph:
+def resized(reading: Reading, design: Design, sizes: tuple[int, ...]) -> Graph:
+    """The function's graph for independent samples of these sizes."""
     sample_of = design.table.source.sample_of
     try:
         return reading.resized(
@@ -55,24 +55,33 @@ def _capacity(usual: int, size: int) -> int:
     return capacity
 
 
+def _runs(values: np.ndarray, firsts: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
+    """Runs of values as rows. Padding repeats the last, and so holds nothing unusual."""
+    if (lengths == width).all():
+        return np.lib.stride_tricks.sliding_window_view(values, width)[firsts]
+    return values.take(firsts[:, None] + np.minimum(np.arange(width), lengths[:, None] - 1))
+
+
 def batches(
     reading: Reading, design: Design, selection: Selection, *, pad: bool
 ) -> Iterator[Batch]:
     """Group a selection's data sets by the graph that they need."""
     table, lengths = design.table, selection.sizes.sum(axis=1)
     offsets = np.cumsum(lengths) - lengths
-    groups: dict[tuple[Any, ...], list[int]] = {}
-    for lane, sizes in enumerate(map(tuple, selection.sizes.tolist())):
+    groups: dict[tuple[Any, ...], list[np.ndarray]] = {}
+    order = np.lexsort(selection.sizes.T)
+    changes = np.flatnonzero(np.diff(selection.sizes[order], axis=0).any(axis=1))
+    for alike in np.split(order, changes + 1):
+        sizes = tuple(selection.sizes[alike[0]].tolist())
         capacity = _capacity(table.n_rows, sizes[0])
         padded = padding(reading, capacity, table.n_rows) if pad and len(sizes) == 1 else None
         is_padded = padded is not None and padded.extras(sizes[0]) is not None
-        groups.setdefault((padded, (capacity,)) if is_padded else (None, sizes), []).append(lane)
+        groups.setdefault((padded, (capacity,)) if is_padded else (None, sizes), []).append(alike)
     for (padded, sizes), members in groups.items():
-        lanes, ends = np.array(members), np.cumsum(sizes)
-        # Padding repeats the last row, so that it holds nothing that a real row could not.
-        cells = offsets[lanes, None] + np.minimum(np.arange(ends[-1]), lengths[lanes, None] - 1)
-        rows, columns = selection.rows[cells], []
-        places = None if selection.places is None else selection.places[cells]
+        lanes, ends = np.concatenate(members), np.cumsum(sizes)
+        runs = partial(_runs, firsts=offsets[lanes], lengths=lengths[lanes], width=ends[-1])
+        rows, columns = runs(selection.rows), []
+        places = None if selection.places is None else runs(selection.places)
         for k, (column, span) in enumerate(zip(table.columns, table.segments(), strict=True)):
             if span is None:
                 columns.append(np.broadcast_to(column, lanes.shape))
@@ -81,12 +90,13 @@ def batches(
             else:
                 sample = table.source.sample_of(table.paths[k])
                 own = rows[:, ends[sample] - sizes[sample] : ends[sample]]
-                columns.append(column.take(own - span[0], axis=0))
+                columns.append(column.take(own - span[0] if span[0] else own, axis=0))
         if padded is None:
-            graph = _resized(reading, design, sizes)
+            graph = resized(reading, design, sizes)
         else:
-            graph, extras = padded.graph, map(padded.extras, lengths[lanes].tolist())
-            columns += map(np.array, zip(*extras, strict=True))
+            distinct, which = np.unique(lengths[lanes], return_inverse=True)
+            graph, extras = padded.graph, map(padded.extras, distinct.tolist())
+            columns += (np.array(each)[which] for each in zip(*extras, strict=True))
         yield Batch(lanes, graph, tuple(columns), sizes, places, padded is not None)
 
 
@@ -114,7 +124,7 @@ class SelectionJob:
     def stages(self) -> list[Stage]:
         table = self.design.table
         lane_bytes = self.each * (32 * table.n_rows + 3 * sum(c.nbytes for c in table.columns))
-        lanes = max(1, min(2048, _BATCH_BYTES // lane_bytes))
+        lanes = lanes_for(lane_bytes // 2, most=2048)
         return [Stage(lambda _, *batch: self.compute(*batch), lanes, lane_bytes, padded=False)]
 
     def fingerprint(self) -> Mapping[str, str]:

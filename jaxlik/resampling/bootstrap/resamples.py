@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +12,9 @@ from jax import Array
 from jaxlik.engine import lanes_for, replicate_key
 from jaxlik.errors import InputError
 from jaxlik.inputs.layout import Path
+from jaxlik.lanes import unfused
 from jaxlik.resampling.bootstrap.design import Design, is_whole
-from jaxlik.resampling.bootstrap.schemes import Picking, pick
+from jaxlik.resampling.bootstrap.schemes import Cases, Picking, pick
 from jaxlik.resampling.statistic import over_indices
 
 
@@ -90,8 +92,15 @@ class Gathered:
         if clusters is not None:
             starts = pick(pick(clusters.starts, drawn), clusters.codes)
             rows = pick(clusters.order, starts + clusters.ranks)
+
+        @cache
+        def own(first: int, end: int) -> Array:
+            # Sums and slices are vectorised on their own, but not inside a gather.
+            is_plain = isinstance(self.scheme, Cases) and clusters is None
+            return rows if is_plain else unfused(lambda: rows[first:end] - first)
+
         return tuple(
-            column if span is None else pick(column, rows[span[0] : span[1]] - span[0])
+            column if span is None else pick(column, own(*span))
             for column, span in zip(arrays.columns, self.segments, strict=True)
         )
 

@@ -17,9 +17,9 @@ from jaxlik.inputs.layout import Layout, Leaf
 from jaxlik.inputs.source import Source
 from jaxlik.inputs.table import Table, read_table
 from jaxlik.resampling.bootstrap import audit
-from jaxlik.resampling.bootstrap.acceleration import from_jackknife
+from jaxlik.resampling.bootstrap.acceleration import from_jackknife, jackknife_values
 from jaxlik.resampling.bootstrap.design import Design, Request
-from jaxlik.resampling.bootstrap.ragged import SelectionJob, batches, merged
+from jaxlik.resampling.bootstrap.ragged import SelectionJob, batches, merged, resized
 from jaxlik.resampling.bootstrap.resamples import (
     Arrays,
     Gathered,
@@ -31,8 +31,9 @@ from jaxlik.resampling.bootstrap.resamples import (
     row_weights,
     sample_of,
 )
+from jaxlik.resampling.picks import selecting
 from jaxlik.resampling.results import value_codes
-from jaxlik.resampling.statistic import StatisticJob, evaluate, observe, working_bytes
+from jaxlik.resampling.statistic import Applied, StatisticJob, evaluate, observe, working_bytes
 from jaxlik.tracing.compiler import is_small, quick_jit
 from jaxlik.tracing.graph import Graph
 from jaxlik.tracing.reading import Reading, read, trace
@@ -102,7 +103,7 @@ class _Replicate:
         drawn = scheme.draw(key, arrays.scheme)
 
         def value(drawn: Array) -> Array:
-            return self.graph(*self.form.arguments(arrays, drawn))[0]
+            return selecting(self.graph)(*self.form.arguments(arrays, drawn))[0]
 
         if not self.nested:
             return value(drawn)
@@ -110,12 +111,27 @@ class _Replicate:
         return _spread(lax.map(lambda k: value(scheme.redraw(k, arrays.scheme, drawn)), keys), jnp)
 
 
+@dataclass(frozen=True)
+class _LeftOut:
+    """The columns, with row `index` left out of those that are `shortened`."""
+
+    shortened: tuple[bool, ...]
+
+    def __call__(self, columns: Any, seed_words: Array, index: Array) -> list[Array]:
+        def without(x: Array) -> Array:
+            return jnp.where(lax.broadcasted_iota(int, x[1:].shape, 0) < index, x[:-1], x[1:])
+
+        return [
+            without(x) if is_cut else x for x, is_cut in zip(columns, self.shortened, strict=True)
+        ]
+
+
 @lru_cache(maxsize=1024)
 def _over_lanes(graph: Graph, is_rare: bool) -> tuple[Callable[..., Any], int]:
     """A graph compiled for a fixed number of data sets, and that number."""
     width = engine.lanes_for(working_bytes(graph), most=4 if is_rare else 64)
     compile_ = quick_jit if is_rare and is_small(working_bytes(graph) // 8) else jax.jit
-    return compile_(jax.vmap(lambda *arguments: graph(*arguments)[0])), width
+    return compile_(jax.vmap(lambda *arguments: selecting(graph)(*arguments)[0])), width
 
 
 def _apply(graph: Graph, columns: tuple[np.ndarray, ...], is_rare: bool) -> np.ndarray:
@@ -174,17 +190,22 @@ class Statistic:
     def names(self) -> tuple[str, ...]:
         return self.reading.output.names
 
+    def _checked(self, graph: Graph) -> Graph:
+        """A graph for another number of rows, unless its result has another shape."""
+        if graph.shape(graph.outputs[0]) != self.estimate.shape:
+            raise InputError(
+                f"{_ROLE} returns more values when there are more rows, but resamples of "
+                "unequal clusters differ in size. Return a fixed number of values."
+            )
+        return graph
+
     def _on_selection(self, selection: Selection, pad: bool = True) -> dict[str, np.ndarray]:
         if self.design.kind == "bayesian":
             return {"values": self._on_weights(selection)}
         parts: list[Any] = []
         for batch in batches(self.reading, self.design, selection, pad=pad):
-            if batch.graph.shape(batch.graph.outputs[0]) != self.estimate.shape:
-                raise InputError(
-                    f"{_ROLE} returns more values when there are more rows, but resamples of "
-                    "unequal clusters differ in size. Return a fixed number of values."
-                )
-            values = _apply(batch.graph, batch.columns, is_rare=pad and not batch.is_padded)
+            graph = self._checked(batch.graph)
+            values = _apply(graph, batch.columns, is_rare=pad and not batch.is_padded)
             parts.append((batch.lanes, {"values": values}))
         return merged(parts)
 
@@ -205,7 +226,7 @@ class Statistic:
     def _fingerprint(self, nested: int) -> dict[str, str]:
         return {**self.design.fingerprint(), "statistic": f"{self.reading.graph.digest}/{nested}"}
 
-    def _job(self, nested: int) -> engine.Job:
+    def _job(self, nested: int, count: int) -> engine.Job:
         design, graph = self.design, self.reading.graph
         identity, is_weighted = partial(self._fingerprint, nested), design.kind == "bayesian"
         if design.is_ragged and not is_weighted:
@@ -213,30 +234,45 @@ class Statistic:
         form = _Weighted(design.drawing[0]) if is_weighted else Gathered.of(design)
         lane_bytes = working_bytes(graph) + 8 * (design.table.n_rows + nested * len(self.estimate))
         arrays = arrays_of(design, with_columns=True)
-        return StatisticJob(_Replicate(graph, form, nested), arrays, lane_bytes, identity)
+        return StatisticJob(_Replicate(graph, form, nested), arrays, lane_bytes, identity, count)
 
     def run(self, count: int, options: engine.Options) -> engine.Replicates:
         """The replicates' "values" and "status"."""
-        done = engine.run(self._job(0), count, options, label="resamples")
+        done = engine.run(self._job(0, count), count, options, label="resamples")
         values = done.outputs["values"]
         return replace(done, outputs={"values": values, "status": value_codes(values)})
 
     def errors(self, count: int, options: engine.Options) -> np.ndarray:
         """Each replicate's standard error, from resamples of its resample."""
-        job = self._job(NESTED_RESAMPLES)
+        job = self._job(NESTED_RESAMPLES, count)
         return engine.run(job, count, options, label="nested bootstraps").outputs["values"]
 
     def own_error(self, bootstrap_se: np.ndarray) -> np.ndarray:
         """The estimate's standard error, of the kind that `errors` gives."""
         return bootstrap_se
 
+    def _by_single_rows(self, progress: bool | None) -> np.ndarray:
+        table, parts = self.design.table, []
+        for sample, size in enumerate(table.sizes):
+            sizes = tuple(n - (k == sample) for k, n in enumerate(table.sizes))
+            graph = self._checked(resized(self.reading, self.design, sizes))
+            pairs = zip(table.paths, table.columns, strict=True)
+            own = tuple(x.ndim > 0 and table.source.sample_of(p) == sample for p, x in pairs)
+            replicate = Applied(graph, _LeftOut(own))
+            job = StatisticJob(replicate, table.columns, working_bytes(graph), dict, size)
+            parts.append(jackknife_values(job, size, progress))
+        return np.concatenate(parts)
+
     def acceleration(self, progress: bool | None) -> np.ndarray:
         """BCa's acceleration, or NaN if the statistic works for one number of rows only."""
         apply: Callable[[Selection], Mapping[str, np.ndarray]] = partial(
             self._on_selection, pad=self.design.is_ragged or len(self.design.strata.sizes) > 2
         )
+        quickly = (
+            None if self.design.kind == "bayesian" else partial(self._by_single_rows, progress)
+        )
         try:
-            return from_jackknife(self.design, self.estimate, apply, progress)
+            return from_jackknife(self.design, self.estimate, apply, progress, quickly)
         except InputError:
             return np.full(len(self.estimate), np.nan)
 

@@ -163,7 +163,9 @@ class _Job(Refits):
     def __init__(self, models: Comparison, data_sets: DataSets) -> None:
         self.models, self.data_sets = models, data_sets
         is_restricted = models.restriction is not None and not models.is_null_fixed
-        targets = [models.full] if is_restricted or models.is_null_fixed else [models.full, models.null]
+        targets = (
+            [models.full] if is_restricted or models.is_null_fixed else [models.full, models.null]
+        )
         wanted: Any = "information" if is_restricted else "loglik"
         super().__init__(
             data_sets.draws, targets, models._ratios, wanted=wanted, with_data=is_restricted

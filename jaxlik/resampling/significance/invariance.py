@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, reduce
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np

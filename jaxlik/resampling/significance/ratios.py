@@ -31,9 +31,9 @@ from jaxlik.resampling.significance.selection import counterparts
 from jaxlik.solvers.refit import Drawn, Draws
 
 _NOT_EXCHANGEABLE = (
-    "The null model's likelihood changes with the arrangement too. The p-value holds only if, under "
-    "the null, every arrangement is equally likely, as for a randomised treatment. Where the column "
-    "is related to other covariates, use fit.test(null, 'signflip') or jl.bootstrap_test."
+    "The null model's likelihood changes with the arrangement too. The p-value holds only if, "
+    "under the null, every arrangement is equally likely, as for a randomised treatment. Where the "
+    "column is related to other covariates, use fit.test(null, 'signflip') or jl.bootstrap_test."
 )
 
 
@@ -64,7 +64,11 @@ def permute_ratio(fit: Fit, null: Any, design: Design, options: engine.Options) 
     full = unweighted(models.full.problem, "A permutation test")
     smaller = models.null.problem
     is_shared = smaller.table is models.full.problem.table
-    smaller = replace(smaller, reading=full.reading, table=full.table) if is_shared else unweighted(smaller)
+    smaller = (
+        replace(smaller, reading=full.reading, table=full.table)
+        if is_shared
+        else unweighted(smaller)
+    )
     models, table = models.on(full, smaller), full.table
     if table.source.is_samples:
         _require_poolable(table)

@@ -107,6 +107,8 @@ class ResamplingTest(ReplicateResult):
             notes.append(f"Replicates with no value ({lost:,}) count as extreme, which raises p.")
         if self.n_failed > lost:
             notes.append(
-                f"Failed replicates that have a limit ({self.n_failed - lost:,}) count at that limit."
+                f"Failed replicates with a limit ({self.n_failed - lost:,}) count at that limit."
             )
-        return Report(title, facts, table if len(table) > 1 else table.reset_index(drop=True), notes)
+        return Report(
+            title, facts, table if len(table) > 1 else table.reset_index(drop=True), notes
+        )

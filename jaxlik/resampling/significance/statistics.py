@@ -34,13 +34,14 @@ class _AllColumns:
         return [new.get(k, column) for k, column in enumerate(arrays[1])]
 
 
-def _job(graph: Graph, arrangements: DataSets) -> StatisticJob:
+def _job(graph: Graph, arrangements: DataSets, count: int) -> StatisticJob:
     draws, table = arrangements.draws, arrangements.table
     return StatisticJob(
         Applied(graph, _AllColumns(draws.draw, tuple(map(table.paths.index, draws.paths)))),
         (draws.arrays, table.columns),
         working_bytes(graph) + 12 * table.n_rows,
         lambda: {"statistic": graph.digest, "data": table.digest, "scheme": arrangements.digest},
+        count,
     )
 
 
@@ -56,7 +57,9 @@ def _read(statistic: Any, source: Source, missing: str) -> tuple[Reading, Table]
     shared = {path: np.result_type(*(types[s, *path[1:]] for s in samples)) for path in paths}
     if shared.items() <= types.items():
         return reading, table
-    columns = tuple(x.astype(shared.get(p, x.dtype)) for p, x in zip(types, table.columns, strict=True))
+    columns = tuple(
+        x.astype(shared.get(p, x.dtype)) for p, x in zip(types, table.columns, strict=True)
+    )
     return reading.retyped(shared), replace(table, columns=columns)
 
 
@@ -92,7 +95,12 @@ def _capped(
 
 
 def permute_statistic(
-    statistic: Any, data: Any, design: Design, alternative: str, missing: str, options: engine.Options
+    statistic: Any,
+    data: Any,
+    design: Design,
+    alternative: str,
+    missing: str,
+    options: engine.Options,
 ) -> ResamplingTest:
     """Compare the statistic of the data with that of each arrangement."""
     reading, table = _read(statistic, Source(data), missing)
@@ -103,7 +111,8 @@ def permute_statistic(
     if may_list and _order_matters(graph, table, observed, tolerance):
         arrangements = design.arrange(table, "the statistic", ordered=True)
     limit = arrangements.draws.limit
-    run = engine.run(_job(graph, arrangements), limit or design.count, options, label="permutations")
+    count = limit or design.count
+    run = engine.run(_job(graph, arrangements, count), count, options, label="permutations")
     values = run.outputs["values"]
     return ResamplingTest(
         reading.output.names,
