@@ -1,32 +1,29 @@
 """Time permutation tests of statistics beside `scipy.stats.permutation_test`.
 
-SciPy gets a vectorised statistic, a NumPy Generator and the best of several batch sizes. Times are
-for the whole call. jaxlik's first call includes tracing and compiling.
+Run: `python -m benchmarks.permutation_tests [job ...] [--n N ...]`. SciPy gets a vectorised
+statistic, a NumPy Generator and the best of several batch sizes. Times are for the whole call.
+jaxlik's first call includes compiling. At n = 20 the tests are exact.
 """
 
-import argparse
-import time
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
 import jaxlik as jl
+from benchmarks.beside_scipy import BATCH_ELEMENTS, correlation, gap, main, scipy_seconds
 
-BATCH_ELEMENTS = (2**14, 2**17, 2**20)
-SIZES = ((40, 200_000), (1_000, 9_999), (100_000, 199))
+EXACT = 20
+SIZES = {EXACT: math.comb(20, 10), 40: 50_000, 1_000: 9_999, 100_000: 99}
 
 
 class Case(NamedTuple):
     ours: Any  # the statistic, the data and the options
     theirs: Any  # the data, the statistic and the permutation type; None where SciPy has none
-
-
-def gap(x, y, axis=-1):
-    return x.mean(axis) - y.mean(axis)
+    count: int | None = None
 
 
 def welch(x, y, axis=-1):
@@ -38,11 +35,6 @@ def between(*samples, axis=-1):
     return sum(z.shape[axis] * z.mean(axis) ** 2 for z in samples)
 
 
-def correlation(x, y, axis=-1):
-    x, y = (z - z.mean(axis, keepdims=True) for z in (x, y))
-    return (x * y).sum(axis) / ((x * x).sum(axis) * (y * y).sum(axis)) ** 0.5
-
-
 def median_gap(median, x, y, axis=-1):
     return median(x, axis=axis) - median(y, axis=axis)
 
@@ -52,70 +44,41 @@ def split(statistic, samples, for_scipy=None):
     return Case(ours, (samples, for_scipy or statistic, "independent"))
 
 
+def paired(d):
+    return correlation(d["x"], d["y"])
+
+
 def cases(n):
     x, y = np.random.default_rng(0).normal(size=(2, n))
     halves, table = np.split(x, 2), {"x": x, "y": y}
-
-    def paired(d):
-        return correlation(d["x"], d["y"])
-
+    if n == EXACT:
+        return {"means": split(gap, halves)}
     return {
         "means": split(gap, halves),
-        "Welch's t": split(welch, halves),
-        "medians": split(
-            partial(median_gap, jl.stats.median), halves, partial(median_gap, np.median)
-        ),
-        "four samples": split(between, np.split(x, 4)),
+        "welch": split(welch, halves),
+        "medians": split(partial(median_gap, jnp.median), halves, partial(median_gap, np.median)),
+        "four-samples": split(between, np.split(x, 4)),
         "correlation": Case(
             (paired, table, {"permute": "x"}), ([x], partial(correlation, y=y), "pairings")
         ),
-        "within strata": Case((paired, table, {"permute": "x", "strata": np.arange(n) % 5}), None),
-        "sign flips": Case((jnp.mean, x, {"flip": True}), ([x], np.mean, "samples")),
+        "strata": Case((paired, table, {"permute": "x", "strata": np.arange(n) % 5}), None),
+        "sign-flips": Case((jnp.mean, x, {"flip": True}), ([x], np.mean, "samples")),
     }
 
 
-def timed(function, *args, **options):
-    start = time.perf_counter()
-    result = function(*args, **options)
-    return time.perf_counter() - start, result
-
-
-def compare(name, case, n, count):
+def ours(case, count):
     statistic, data, options = case.ours
-    call = partial(jl.permutation_test, statistic, data, n_resamples=count, seed=0, progress=False)
-    first, test = timed(call, **options)
-    own = min(timed(lambda: call(**options).pvalue)[0] for _ in range(3))
-    line = f"{name:16}{n:8}{test.n_resamples:10}{first:9.3f}{own:10.4f}"
-    if case.theirs is None:
-        return print(f"{line}{'-':>9}{'-':>7}{test.pvalue:9.4f}")
+    options = {"n_resamples": count, "seed": 0, "progress": False, **options}
+    return jl.permutation_test(statistic, data, **options).pvalue
+
+
+def theirs(case, n, count):
     samples, statistic, kind = case.theirs
     peer = partial(stats.permutation_test, samples, statistic, permutation_type=kind)
-    # SciPy flips signs in a Python loop over the rows, once for each batch.
-    sizes = BATCH_ELEMENTS if kind != "samples" else (n * min(count, 20_000),)
-    runs = [
-        timed(peer, vectorized=True, n_resamples=count, batch=batch, rng=np.random.default_rng(0))
-        for batch in {max(1, elements // n) for elements in sizes}
-    ]
-    theirs, result = min(runs, key=lambda run: run[0])
-    return print(f"{line}{theirs:9.3f}{theirs / own:7.1f}{test.pvalue:9.4f}{result.pvalue:9.4f}")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="run the statistics whose name holds this")
-    only = parser.parse_args().only
-    jax.block_until_ready(jnp.zeros(1))
-    print(f"{'statistic':16}{'n':>8}{'resamples':>10}{'first, s':>9}{'again, s':>10}", end="")
-    print(f"{'SciPy, s':>9}{'ratio':>7}{'p':>9}{'SciPy p':>9}")
-    for n, count in SIZES:
-        for name, case in cases(n).items():
-            if only in name:
-                compare(name, case, n, count)
-    for name in ("means", "sign flips"):
-        if only in f"{name}, exact":
-            n = 20 if name == "means" else 16
-            compare(f"{name}, exact"[:16], cases(n)[name], n, 10**6)
+    if kind == "samples":  # SciPy flips signs in a Python loop over the rows, once for each batch
+        return scipy_seconds(peer, count, [min(count, 20_000)])
+    return scipy_seconds(peer, count, {max(1, elements // n) for elements in BATCH_ELEMENTS})
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, SIZES, cases, ours, theirs)

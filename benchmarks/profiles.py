@@ -1,9 +1,11 @@
 """Time all profile limits of the full birth-weight model against iminuit's MINOS.
 
-Run: `python benchmarks/profiles.py`. MINOS is given each of three objectives, and the ratio is
-against the fastest. Neither side's time includes the fit or compiling.
+Run: `python -m benchmarks.profiles [numpy] [gradient] [jax]`. MINOS is given each of those
+objectives, by default all, and the ratio is against the fastest.
+Neither side's time includes the fit or compiling.
 """
 
+import sys
 import time
 
 import jax
@@ -67,14 +69,14 @@ def main():
 
     compiled = jax.jit(lambda beta: -terms(beta, data).sum())
     peers = {
-        "MINOS, NumPy": (cost, None),
-        "MINOS, NumPy with a gradient": (cost, gradient),
-        "MINOS, JAX with a gradient": (compiled, jax.jit(jax.grad(compiled))),
+        "numpy": ("MINOS, NumPy", cost, None),
+        "gradient": ("MINOS, NumPy with a gradient", cost, gradient),
+        "jax": ("MINOS, JAX with a gradient", compiled, jax.jit(jax.grad(compiled))),
     }
     print(f"{'':32}{'ms':>8}{'largest gap from jaxlik, in SEs':>34}")
     print(f"{'jaxlik':32}{1e3 * ours:8.2f}")
     times = []
-    for label, functions in peers.items():
+    for label, *functions in (peers[name] for name in sys.argv[1:] or peers):
         seconds, theirs = minos(*functions, size)
         gap = np.abs((theirs - limits.to_numpy()) / errors).max()
         print(f"{label:32}{1e3 * seconds:8.2f}{gap:34.1e}")

@@ -9,7 +9,7 @@ from jaxlik.errors import InputError
 from jaxlik.inputs.checks import unknown
 
 _BARS = 50
-_FAR = 3  # times the range of the central 98%
+_FAR = 1.5  # times the range of the central 95%
 
 
 def position(names: Sequence[str], name: Any, kind: str) -> int:
@@ -23,7 +23,7 @@ def drawable(replicates: np.ndarray) -> tuple[np.ndarray, str]:
     """The replicates that get a bar, and a label that counts the others."""
     if not len(finite := replicates[np.isfinite(replicates)]):
         raise InputError("None of these replicates is finite, so there is nothing to draw.")
-    low, high = np.quantile(finite, [0.01, 0.99])
+    low, high = np.quantile(finite, [0.025, 0.975])
     reach = _FAR * (high - low) or np.inf
     near = finite[(finite >= low - reach) & (finite <= high + reach)]
     counts = {"not finite": len(replicates) - len(finite), "off the scale": len(finite) - len(near)}

@@ -27,8 +27,8 @@ def permutation(test: ResamplingTest, name: str | None = None, *, ax: Any = None
     """
     if not isinstance(test, ResamplingTest):
         raise InputError(
-            f"jl.plot.permutation needs the result of jl.permutation_test or jl.bootstrap_test, not "
-            f"{type(test).__name__}."
+            f"jl.plot.permutation needs the result of jl.permutation_test or jl.bootstrap_test, "
+            f"not {type(test).__name__}."
         )
     k = position(test._names, name, "statistic")
     every, observed, tie = test._values[:, k], test._observed[k], test._tolerance[k]
@@ -41,13 +41,13 @@ def permutation(test: ResamplingTest, name: str | None = None, *, ax: Any = None
         np.bincount(bar[part], minlength=len(centres)) / len(every) for part in (in_tail, ~in_tail)
     )
     ax = axes(ax)
-    doubled = "half of " if test.alternative == "two-sided" else ""
+    doubled = ", doubled" if test.alternative == "two-sided" else ""
     ax.bar(centres, rest, width, bottom=tail, color=MAIN, alpha=0.55, label=drawn)
-    label = f"tail: {doubled}p = {number(test._pvalues[0][k], 3)}"
+    label = f"tail{doubled}: p = {number(test._pvalues[0][k], 3)}"
     ax.bar(centres, tail, width, color=ACCENT, alpha=0.75, label=label)
     if np.isfinite(observed):
         ax.axvline(observed, color=ACCENT, linestyle="--", label=f"observed: {number(observed)}")
-    ax.set_ylim(0, 1.08 * (tail + rest).max())
+    ax.set_ylim(0, 1.2 * (tail + rest).max())
     ax.set_title(test._title)
     what = "likelihood ratio" if test._null else test._names[k]
     xlabel = "statistic" if what == "theta" else plain(what)

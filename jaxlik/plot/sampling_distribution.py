@@ -54,5 +54,7 @@ def bootstrap(
     height = {"ymin": 0, "ymax": 1.35 * shares.max()}
     ax.vlines(ends[np.isfinite(ends)], **height, color=ACCENT, linestyle="--", label=label)
     ax.set_ylim(**height)  # with room for the legend
+    if len(centres) == 1:
+        ax.margins(x=5)
     xlabel = "estimate" if result.names == ["theta"] else plain(result.names[k])
     return finish(ax, xlabel, f"share of {result.n_resamples:,} resamples ({result.kind})")

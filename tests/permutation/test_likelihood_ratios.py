@@ -10,10 +10,10 @@ import pandas as pd
 import pytest
 from scipy import stats
 from scipy.special import xlogy
-from tests.models import line, logistic, regression
 
 import jaxlik as jl
 from jaxlik.resampling.significance.invariance import is_unchanged
+from tests.models import line, logistic, regression
 
 CELLS = {"x": np.array([0.0, 0, 1, 1]), "y": np.array([0.0, 1, 0, 1]), "w": np.array([5, 1, 2, 4])}
 ROWS = {name: np.repeat(CELLS[name], CELLS["w"]) for name in "xy"}
@@ -90,7 +90,10 @@ def normal_terms(p, d):
 
 
 NORMAL = jl.Model(
-    normal_terms, {"a": 0.0, "b": 0.0, "sd": 1.0}, constraints={"sd": jl.positive}, response={"y": jl.real}
+    normal_terms,
+    {"a": 0.0, "b": 0.0, "sd": 1.0},
+    constraints={"sd": jl.positive},
+    response={"y": jl.real},
 )
 MEAN = jl.Model(
     lambda p, y: jax.scipy.stats.norm.logpdf(y, p["a"], p["sd"]),
@@ -115,13 +118,18 @@ def test_bootstrap_of_a_normal_slope_is_the_t_test():
 
 def test_a_null_on_the_boundary_gives_half_zeros():
     model = jl.Model(
-        lambda m, y: jax.scipy.stats.norm.logpdf(y, m), 1.0, constraints=jl.positive, response=jl.real
+        lambda m, y: jax.scipy.stats.norm.logpdf(y, m),
+        1.0,
+        constraints=jl.positive,
+        response=jl.real,
     )
     fit = model.fit([0.5, 1.5, -0.2, 1.4], weights=[1, 1, 1, 2])
     test = jl.bootstrap_test(fit, {"theta": 0}, n_resamples=999, seed=0)
     assert test.statistic == pytest.approx(4.6**2 / 5) and test.n_failed == 0
     sums = np.array([test.sample(i).sum() for i in range(40)])
-    np.testing.assert_allclose(test.replicates.statistic[:40], np.maximum(sums, 0) ** 2 / 5, atol=1e-6)
+    np.testing.assert_allclose(
+        test.replicates.statistic[:40], np.maximum(sums, 0) ** 2 / 5, atol=1e-6
+    )
     assert np.mean(test.status == "boundary") == pytest.approx(0.5, abs=0.05)
     assert abs(test.pvalue - stats.norm.sf(4.6 / 5**0.5)) < 3 * test.pvalue_mcse
 
@@ -168,7 +176,9 @@ def test_refusals():
         "trusts the likelihood": lambda: jl.permutation_test(clustered, null=null, permute="x"),
         "sandwich": lambda: jl.bootstrap_test(clustered, null),
         "whole numbers": lambda: jl.permutation_test(fractional, null=null, permute="x"),
-        "never reads": lambda: jl.permutation_test(fractional.model.fit(CELLS, weights="w"), null=null, permute="w"),
+        "never reads": lambda: jl.permutation_test(
+            fractional.model.fit(CELLS, weights="w"), null=null, permute="w"
+        ),
         "needs the null": lambda: jl.permutation_test(fit, permute="x"),
         "upper tail": lambda: jl.permutation_test(fit, null=null, permute="x", alternative="less"),
         "fewer free": lambda: jl.permutation_test(fit, null=fit, permute="x"),

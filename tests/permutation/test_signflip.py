@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from jax.scipy.stats import norm
 from scipy.special import expit
-from tests.models import line, regression
 
 import jaxlik as jl
+from tests.models import line, regression
 
 LINEAR = jl.Model(
     lambda p, d: norm.logpdf(d["y"], d["X"] @ p["b"], p["sd"]),
@@ -40,7 +40,9 @@ def test_logistic_regression_gives_the_published_statistic():
     for kept in (2, 1):
         null = {f"theta[{k}]": 0 for k in range(kept, 3)}
         chance = expit(x @ regression.fit({"X": x, "y": y}, fixed=null).params)
-        scores, variances = standardised(x[:, kept:], x[:, :kept], y - chance, chance * (1 - chance))
+        scores, variances = standardised(
+            x[:, kept:], x[:, :kept], y - chance, chance * (1 - chance)
+        )
         squares = np.vecdot(scores, np.linalg.solve(variances, scores[..., None])[..., 0])
         test = fit.test(null, "signflip")
         assert test.df == 3 - kept and test.statistic == pytest.approx(squares[0], rel=1e-6)
@@ -56,7 +58,11 @@ def test_a_free_scale_changes_nothing_in_a_linear_model(slope):
     scores, variances = standardised(x[:, 2:], x[:, :2], residuals, np.full(12, residuals.var()))
     z = scores[:, 0] / np.sqrt(variances[:, 0, 0])
     fit = LINEAR.fit({"X": x * [1, 1e-4, 1e6] + [0, 0, 1e9], "y": y})
-    for side, share in {"greater": z >= z[0], "less": z <= z[0], "two-sided": z**2 >= z[0] ** 2}.items():
+    for side, share in {
+        "greater": z >= z[0],
+        "less": z <= z[0],
+        "two-sided": z**2 >= z[0] ** 2,
+    }.items():
         for null in ({"b[2]": 0}, lambda p: p["b"][2] / p["sd"]):
             test = fit.test(null, "signflip", alternative=side)
             assert test.z == pytest.approx(z[0], rel=1e-5)
@@ -96,4 +102,6 @@ def test_refusals():
     with pytest.raises(jl.InputError, match="single restriction"):
         line.fit(cells).test({"a": 0, "b": 0}, "signflip", alternative="less")
     with pytest.raises(jl.InputError, match="scalar total"):
-        jl.Model(lambda m, y: -jnp.sum((y - m) ** 2), 0.0).fit([1, 2]).test({"theta": 0}, "signflip")
+        jl.Model(lambda m, y: -jnp.sum((y - m) ** 2), 0.0).fit([1, 2]).test(
+            {"theta": 0}, "signflip"
+        )

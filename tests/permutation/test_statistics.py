@@ -102,7 +102,9 @@ def test_ties_are_those_of_exact_arithmetic(tenths, scale, offset):
     values = np.array(tenths) / 10 * scale + offset
     test = upper(ways_to_cancel, jl.Samples(values[:3], values[3:]))
     np.testing.assert_array_equal(test.pvalue, (every >= every[0]).mean(axis=0))
-    assert tenths != (1, 2, 3, 3, 0, 1) or Fraction(test.pvalue[0]).limit_denominator() == Fraction(8, 20)
+    assert tenths != (1, 2, 3, 3, 0, 1) or Fraction(test.pvalue[0]).limit_denominator() == Fraction(
+        8, 20
+    )
 
 
 def test_ties_in_long_sums_with_an_offset():
@@ -117,7 +119,9 @@ def test_ties_in_long_sums_with_an_offset():
 
 
 def test_a_huge_value_made_of_rounding_ties_with_nothing_else():
-    test = upper(two_sample_statistics, jl.Samples(np.full(7, 0.7), np.full(9, 0.1)), n_resamples=11440)
+    test = upper(
+        two_sample_statistics, jl.Samples(np.full(7, 0.7), np.full(9, 0.1)), n_resamples=11440
+    )
     assert test.pvalue["welch"] == test.pvalue["pooled"] == 1 / 11440
 
 
@@ -222,7 +226,9 @@ def test_levels():
 def test_an_undefined_replicate_is_extreme_in_both_tails():
     data = {"x": [1.0, 0, 0, 0], "y": [4.0, 1, 9, -1]}
     for side in ("greater", "less"):
-        test = jl.permutation_test(lambda d: jnp.sqrt(product(d)), data, permute="x", alternative=side)
+        test = jl.permutation_test(
+            lambda d: jnp.sqrt(product(d)), data, permute="x", alternative=side
+        )
         assert test.pvalue == 3 / 4 and test.failures == {"failed": 1}
     assert "count as extreme" in repr(test)
 
@@ -230,7 +236,10 @@ def test_an_undefined_replicate_is_extreme_in_both_tails():
 def test_checkpoint_belongs_to_one_test(tmp_path):
     first = upper(gap, SAMPLES, checkpoint=tmp_path)
     assert upper(gap, SAMPLES, checkpoint=tmp_path).replicates.equals(first.replicates)
-    for data, options in [(jl.Samples(TREATED + 1, CONTROL), {}), (SAMPLES, {"strata": MICE.index % 2})]:
+    for data, options in [
+        (jl.Samples(TREATED + 1, CONTROL), {}),
+        (SAMPLES, {"strata": MICE.index % 2}),
+    ]:
         with pytest.raises(jl.InputError, match="checkpoint"):
             upper(gap, data, checkpoint=tmp_path, **options)
 

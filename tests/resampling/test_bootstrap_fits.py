@@ -109,7 +109,9 @@ def test_resamples_with_no_estimate_are_reported():
     assert result.confint(method="percentile").upper["b"] == np.inf
     odds = jl.bootstrap(fit, of=lambda p: jnp.exp(p["b"]), n_resamples=1000, seed=0)
     known = result.replicates.b.notna()
-    np.testing.assert_allclose(odds.replicates.theta[known], np.exp(result.replicates.b[known]), 1e-3)
+    np.testing.assert_allclose(
+        odds.replicates.theta[known], np.exp(result.replicates.b[known]), 1e-3
+    )
 
 
 blood = jl.Model(models.blood_terms, np.ones(3) / 3, constraints=jl.simplex)

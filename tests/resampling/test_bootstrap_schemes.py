@@ -9,8 +9,8 @@ import pytest
 from scipy.signal import lfilter
 
 import jaxlik as jl
-from jaxlik.resampling.bootstrap.padding import padding
 from jaxlik.inputs.source import Source
+from jaxlik.resampling.bootstrap.padding import padding
 from jaxlik.resampling.statistic import evaluate
 from jaxlik.tracing.reading import trace
 
@@ -90,7 +90,9 @@ def test_the_jackknife_leaves_out_whole_clusters():
     result = jl.bootstrap(moments, FRAME, cluster="id", n_resamples=24, seed=0)
     left = np.array([FRAME.y[FRAME.id != g].mean() for g in range(10)])
     effects = left.mean() - left
-    assert result._acceleration[0] == pytest.approx((effects**3).sum() / 6 / (effects @ effects) ** 1.5)
+    assert result._acceleration[0] == pytest.approx(
+        (effects**3).sum() / 6 / (effects @ effects) ** 1.5
+    )
     assert np.isfinite(result.confint(method="studentized")).all(axis=None)
 
 
@@ -123,7 +125,9 @@ def test_one_padded_graph_serves_every_size():
         expected = [np.median(y), np.quantile(x, 0.3), x.std(ddof=1), x.max(), y.min()]
         expected += [*np.polyfit(x, y, 1)[::-1], np.corrcoef(x, y)[0, 1]]
         expected += [np.abs(x[:, None] - x).mean(), x.argmax()]
-        found = evaluate(padded.graph, *(columns[p] for (p,) in reading.paths), *padded.extras(size))
+        found = evaluate(
+            padded.graph, *(columns[p] for (p,) in reading.paths), *padded.extras(size)
+        )
         np.testing.assert_allclose(found, expected, rtol=1e-10)
 
 
@@ -223,12 +227,15 @@ def test_failures_are_counted_by_reason():
     assert result.n_failed == sum(result.failures.values())
     assert f"{result.failures['diverged']:,} diverged" in str(result)
     assert result.confint(method="percentile").upper.item() == np.inf
-    assert result.table().se.item() == pytest.approx(result.replicates.theta[result.status == "converged"].std())
+    assert result.table().se.item() == pytest.approx(
+        result.replicates.theta[result.status == "converged"].std()
+    )
 
 
 def test_results_are_immutable_and_survive_pickling():
     result = jl.bootstrap(lambda d: {"<b>": d["y"].mean()}, FRAME, n_resamples=24, seed=0)
-    result.replicates.iloc[0] = 99
+    frame = result.replicates
+    frame.iloc[0] = 99
     assert result.replicates.iloc[0].item() != 99
     with pytest.raises(ValueError, match="read-only"):
         result.status[0] = "failed"
