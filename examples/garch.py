@@ -10,7 +10,7 @@ import jaxlik as jl
 returns, variance = np.empty(1500), 1.0
 for day, shock in enumerate(np.random.default_rng(0).standard_t(8, 1500) * np.sqrt(6 / 8)):
     returns[day] = np.sqrt(variance) * shock
-    variance = 0.1 + 0.15 * returns[day] ** 2 + 0.75 * variance
+    variance = 0.05 + 0.15 * returns[day] ** 2 + 0.8 * variance
 
 
 def variances(params, returns):
@@ -30,7 +30,7 @@ model = jl.Model(
     constraints={"omega": jl.positive, "alpha": jl.unit_interval, "beta": jl.unit_interval},
 )
 fit = model.fit(returns, cov_type="sandwich")  # the shocks are not normal
-print("Simulated with omega 0.1, alpha 0.15 and beta 0.75", fit, sep="\n\n")
+print("Simulated with omega 0.05, alpha 0.15 and beta 0.8", fit, sep="\n\n")
 
 # Each day depends on those before it, so whole stretches of days are resampled.
 boot = jl.bootstrap(fit, kind="block", block_length=75, n_resamples=499, seed=0)

@@ -48,6 +48,6 @@ for generate, test in [(two_groups, two_sample_t), (one_group, one_sample_t)]:
     print(f"\n{test.__name__}: n = {size.n} has power {size.power:.4f} ± {size.power_mcse:.4f}")
 
 figure, axes = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-jl.plot.power(binomial, ax=axes[0]).set_title("Binomial test of p = 0.2")
-jl.plot.power(student, ax=axes[1]).set_title("Two-sample t test")
+jl.plot.power(binomial, ax=axes[0]).set_title("Binomial test of p = 0.2", pad=24)
+jl.plot.power(student, ax=axes[1]).set_title("Two-sample t test", pad=24)
 figure.savefig("power_curve.png")

@@ -11,7 +11,8 @@ from jaxlik.engine.pieces import Piece
 
 _CHECKED = 64  # replicates of each job and writer
 _OF_SPREAD = 1e-3  # above the error of a refit, and far below anything that shows in a result
-_OF_SIZE = 1e-10  # for values that do not vary
+_OF_CONSTANT = 1e-4  # for a value that varies only by the error of a refit
+_OF_LARGEST = 1e-10  # and for one that is zero but for rounding
 
 Compute = Callable[[Sequence[Ledger]], None]
 
@@ -72,8 +73,11 @@ def _agree(stored: np.ndarray, new: np.ndarray) -> bool:
     if stored.shape != new.shape or stored.dtype.kind != "f":
         return np.array_equal(stored, new)
     finite = np.ma.masked_invalid(stored)
-    deviation = abs(finite - np.ma.median(finite, axis=0))
+    centre = np.ma.median(finite, axis=0)
+    deviation = abs(finite - centre)
+    spread = np.ma.median(deviation, axis=0)
     # A wild replicate is less precise than the others, but does not excuse them.
-    spread = deviation + np.ma.median(deviation, axis=0)
-    allowed = _OF_SPREAD * spread.filled(0) + _OF_SIZE * abs(finite).filled(0).max(initial=0)
+    allowed = _OF_SPREAD * (deviation + spread)
+    allowed += _OF_CONSTANT * abs(centre) * (spread < _OF_CONSTANT * abs(centre))
+    allowed = allowed.filled(0) + _OF_LARGEST * abs(finite).filled(0).max(initial=0)
     return bool(np.isclose(new, stored, rtol=0, atol=allowed, equal_nan=True).all())

@@ -221,7 +221,7 @@ def noisy(noise, model):
     """Values of several scales, with `noise` in units of their spread."""
 
     def compute(i):
-        values = np.c_[1e6 + np.sin(i) + noise, 1e3 * (np.cos(i) + noise), np.full(len(i), 0.1)]
+        values = np.c_[1e6 + np.sin(i) + noise, 1e3 * (np.cos(i) + noise), 0.1 + i * noise / 1e4]
         values[i == 3], values[i == 4], values[i == 5] = np.inf, np.nan, 1e8
         return {"values": values, "odd": i % 2}
 
