@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 class Fit(Reported):
     """The result of `Model.fit`: estimates, their uncertainty, and the verdict.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import jaxlik as jl
         >>> poisson = jl.Model(lambda mean, y: y * jnp.log(mean) - mean, start=1.0)
