@@ -60,7 +60,7 @@ def mixture(joint: Any) -> Mixture:
         A `loglik` that every method can fit, `"em"` and `"squarem"` too. Its
         `posterior(params, data)` gives each row's class probabilities.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import jaxlik as jl
         >>> from jax.scipy.stats import norm
