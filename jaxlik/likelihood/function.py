@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlik.inputs.coordinates import Coordinates
+from jaxlik.tracing.capture import differentiated
 from jaxlik.tracing.graph import Graph
 
 # Directions of a Hessian are taken a few at a time once they would need more numbers than this.
@@ -58,24 +59,25 @@ class Likelihood:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _looped_value_and_score(total: Any, point: Array, inputs: Any) -> tuple[Array, Array]:
-    """The value and gradient, whose own derivative in `point` is taken forward and then in reverse.
+def _ending_in_reverse(exact: "Exact", point: Array, inputs: Any) -> tuple[Array, Array]:
+    """The value and gradient, with second derivatives whose outer mode is reverse.
 
-    JAX 0.10 drops the custom derivative rules from a `scan` that reverse mode has been through, so
-    that the usual order would give a wrong Hessian.
+    The usual order, forward over reverse, cannot go through a `custom_vjp`. Through a `scan` it
+    is wrong in JAX 0.10, where reverse mode drops the custom derivative rules from the body.
     """
-    return jax.value_and_grad(total)(point, inputs)
+    return jax.value_and_grad(exact.total)(point, inputs)
 
 
-@_looped_value_and_score.defjvp
-def _looped_jvp(total: Any, primals: tuple[Array, Any], tangents: tuple[Array, Any]) -> Any:
+@_ending_in_reverse.defjvp
+def _(exact: "Exact", primals: tuple[Array, Any], tangents: tuple[Array, Any]) -> Any:
     (point, inputs), direction = primals, tangents[0]
 
-    def with_slope(x: Array) -> tuple[Array, Array]:
-        return jax.jvp(lambda y: total(y, inputs), (x,), (direction,))
+    def slope(x: Array) -> Array:
+        if exact.reverse_only:
+            return jax.grad(exact.total)(x, inputs) @ direction
+        return jax.jvp(lambda y: exact.total(y, inputs), (x,), (direction,))[1]
 
-    slope, change = jax.value_and_grad(lambda x: with_slope(x)[1])(point)
-    return _looped_value_and_score(total, point, inputs), (slope, change)
+    return _ending_in_reverse(exact, point, inputs), jax.value_and_grad(slope)(point)
 
 
 @dataclass(frozen=True)
@@ -87,20 +89,23 @@ class Exact:
         forward: Differentiate in forward mode only. That is slower, but a NaN in the branch that
             `where` does not take cannot leak into the result.
         may_loop: Whether `total` may hold a `scan`, whose second derivatives need care.
+        reverse_only: Whether it holds a `custom_vjp`, which has no forward mode.
     """
 
     total: Callable[[Array, Any], Array]
     rows: int
     forward: bool = False
     may_loop: bool = True
+    reverse_only: bool = False
 
     @classmethod
     def of(cls, total: Callable[[Array, Any], Array], rows: int, graph: Graph) -> "Exact":
         """For a total made from this graph. Reverse mode cannot go through a `while_loop`."""
-        return cls(total, rows, graph.uses("while"), graph.uses("scan", "cond"))
+        ops = differentiated(graph)
+        return cls(total, rows, "while" in ops, "scan" in ops, "custom_vjp_call" in ops)
 
     def in_forward_mode(self) -> "Exact":
-        return replace(self, forward=True)
+        return self if self.reverse_only else replace(self, forward=True)
 
     def _along_axes(self, function: Callable[[Array], Any], size: int, rows: int) -> Any:
         together = max(1, _MOST_TANGENT_CELLS // rows)
@@ -110,8 +115,8 @@ class Exact:
 
     def value_and_score(self, point: Array, inputs: Any) -> tuple[Array, Array]:
         if not self.forward:
-            if self.may_loop:
-                return _looped_value_and_score(self.total, point, inputs)
+            if self.may_loop or self.reverse_only:
+                return _ending_in_reverse(self, point, inputs)
             return jax.value_and_grad(self.total)(point, inputs)
 
         def slope(direction: Array) -> Array:

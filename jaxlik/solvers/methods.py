@@ -16,7 +16,7 @@ from jaxlik.solvers.em import run_em
 from jaxlik.solvers.first_order import run_lbfgs, run_optax
 from jaxlik.solvers.loop import MAX_ITERATIONS, TOLERANCE
 from jaxlik.solvers.matrix_free import LANE, MOST_DENSE, finish
-from jaxlik.solvers.retries import conclude_trail, retry, winning
+from jaxlik.solvers.retries import Attempt, conclude_trail, retry, winning
 from jaxlik.solvers.shortcut import run_shortcut
 from jaxlik.solvers.sprint import sprint
 from jaxlik.solvers.status import CONVERGED, FAILED, MAX_ITER
@@ -125,6 +125,15 @@ def _finish_without_hessian(problem: Problem, settings: Settings, trail: Trail) 
     return conclude(finding, problem.coordinates, problem.anchor, trail.starts)
 
 
+def _attempt(problem: Problem, settings: Settings, starts: np.ndarray, is_dense: bool) -> Attempt:
+    trail = Trail(starts)
+    if starts.size:
+        _approach(problem, settings, trail)
+    if is_dense:
+        return winning(conclude_trail(problem, trail, settings.tol, settings.max_iter), trail)
+    return winning(_finish_without_hessian(problem, settings, trail), trail)
+
+
 def maximise(problem: Problem, settings: Settings, starts: np.ndarray | None = None) -> Search:
     """Fit a problem from the given points, one a row, or else from its anchor."""
     if starts is None:
@@ -135,15 +144,15 @@ def maximise(problem: Problem, settings: Settings, starts: np.ndarray | None = N
     if is_light and (run := sprint(objective, starts, settings.tol, settings.max_iter)):
         solution = conclude(run.finding, problem.coordinates, problem.anchor, starts)
         return Search(settings, solution, starts, run.path, run.values, run.inverse)
-    trail = Trail(starts)
-    if size:
-        _approach(problem, settings, trail)
     is_dense = size <= MOST_DENSE or settings.name not in ("lbfgs", "optax")
-    if is_dense:
-        solution = conclude_trail(problem, trail, settings.tol, settings.max_iter)
-    else:
-        solution = _finish_without_hessian(problem, settings, trail)
-    solution, trail = first = winning(solution, trail)
+    first = _attempt(problem, settings, starts, is_dense)
+    if first.solution.status[0] == FAILED and np.isfinite(first.solution.value[0]):
+        # Derivatives may be missing just here, as those of eigenvectors are at the identity.
+        noise = np.random.default_rng(0).uniform(-1e-3, 1e-3, starts.shape)
+        nearby = starts + noise * np.where(starts == 0, 1.0, starts)
+        first = _attempt(problem, settings, nearby, is_dense)
+        starts = starts if first.solution.status[0] == FAILED else nearby
+    solution, trail = first
     status = solution.status[0]
     if status == FAILED:
         raise impossible_start(problem, starts[0], is_dense)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 from jaxlik.stats import median
 from jaxlik.tracing import rules
@@ -151,6 +152,21 @@ def _node(equation: Any, inputs: tuple[int, ...]) -> Node | None:
         body=_convert(params["call_jaxpr"]) if is_custom else None,
         closed=op in _LOOPS or op.startswith("bitcast") or any(map(_is_code, params.values())),
     )
+
+
+def _operations_within(op: str, params: dict[str, Any]) -> set[str]:
+    found = {op}
+    for body in jaxprs_in_params(params) if op in (*_LOOPS, "jit") else ():
+        found.update(*(_operations_within(e.primitive.name, e.params) for e in body.eqns))
+    return found
+
+
+@lru_cache(maxsize=256)
+def differentiated(graph: Graph) -> frozenset[str]:
+    """The operations that depend on a graph's first input, with all those in its loops' bodies."""
+    moving = graph.downstream(graph.inputs[:1])
+    nodes = (node for node in graph.nodes if moving.intersection(node.inputs))
+    return frozenset().union(*(_operations_within(node.op, node.params) for node in nodes))
 
 
 def _is_code(param: Any) -> bool:

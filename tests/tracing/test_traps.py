@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
+from jax.experimental.ode import odeint
 from jax.scipy import special, stats
 from numpy.testing import assert_allclose
 
@@ -171,7 +172,8 @@ def test_second_derivatives_through_a_recursion(rows):
     assert_allclose(model.information(point, y), np.array(falls) / 2e-5, atol=1e-8 * rows)
 
 
-def test_a_loop_of_unknown_length():
+@pytest.mark.parametrize("wrap", [directly, in_scan])
+def test_a_loop_of_unknown_length(wrap):
     def loglik(square, y):
         root = jax.lax.while_loop(
             lambda x: jnp.abs(x[0] - x[1]) > 0,
@@ -180,5 +182,30 @@ def test_a_loop_of_unknown_length():
         )[0]
         return stats.norm.logpdf(y, root)
 
-    fit = jl.Model(loglik, 2.0).fit([2.0, 3.0, 3.0, 4.0])
+    fit = jl.Model(wrap(loglik), 2.0).fit({"y": [2.0, 3.0, 3.0, 4.0]})
     assert_allclose([fit.params, fit.se], [9, 3], rtol=1e-6)
+
+
+def test_a_differential_equation():
+    def solved(rate, d):
+        return stats.norm.logpdf(d["y"], odeint(lambda u, _, k: -k * u, 1.0, d["t"], rate))
+
+    data = {"t": np.arange(5.0), "y": [1.0, 0.7, 0.3, 0.25, 0.1]}
+    exact = jl.Model(lambda k, d: stats.norm.logpdf(d["y"], jnp.exp(-k * d["t"])), 0.3).fit(data)
+    fit = jl.Model(solved, 0.3).fit(data)
+    assert_allclose([fit.params, fit.se], [exact.params, exact.se], rtol=1e-5)
+
+
+def test_a_start_without_derivatives():
+    def loglik(cov, z):
+        values, vectors = jnp.linalg.eigh(cov)
+        return -0.5 * ((z @ vectors) ** 2 / values + jnp.log(values)).sum(axis=1)
+
+    z = np.random.default_rng(0).normal(size=(20, 2)) @ [[1, 0.5], [0, 2]]
+    fit = jl.Model(loglik, np.eye(2), constraints=jl.positive_definite).fit(z)
+    assert_allclose(fit.params, z.T @ z / 20, rtol=1e-7)
+
+
+def test_derivatives_that_exist_nowhere_name_the_row():
+    with pytest.raises(jl.InputError, match=r"derivative in theta is not, because of row 1 "):
+        jl.Model(lambda b, x: jnp.sqrt(b * x) - b, 1.0).fit([1.0, 0.0, 2.0])
