@@ -79,5 +79,5 @@ def _agree(stored: np.ndarray, new: np.ndarray) -> bool:
     # A wild replicate is less precise than the others, but does not excuse them.
     allowed = _OF_SPREAD * (deviation + spread)
     allowed += _OF_CONSTANT * abs(centre) * (spread < _OF_CONSTANT * abs(centre))
-    allowed = np.ma.filled(allowed, 0) + _OF_LARGEST * abs(finite).filled(0).max(initial=0)
+    allowed = np.ma.filled(allowed, 0) + _OF_LARGEST * np.ma.filled(abs(finite), 0).max(initial=0)
     return bool(np.isclose(new, stored, rtol=0, atol=allowed, equal_nan=True).all())
