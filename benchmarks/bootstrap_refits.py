@@ -31,6 +31,9 @@ CASES = (
     "student t:400:6",
     "gamma:2000:10",
     "zero-inflated:800:6",
+    "beta:600:6",
+    "ordinal:1000:8",
+    "mixture:500:5",
     "logistic:5000:100",
 )
 SECONDS = 1.5

@@ -57,6 +57,30 @@ def zero_inflated(theta, d):
     return jnp.where(d["y"] == 0, jnp.logaddexp(jax.nn.log_sigmoid(theta[-1]), counted), counted)
 
 
+def beta(theta, d):
+    mean, precision = jax.nn.sigmoid(predictor(theta[:-1], d)), jnp.exp(theta[-1])
+    return stats.beta.logpdf(d["y"], mean * precision, (1 - mean) * precision)
+
+
+def ordinal(theta, d):
+    """Four classes; the first cut is zero, since the design has an intercept."""
+    cuts = jnp.array([-1e9, 0.0, 1 + theta[-2], 2 + theta[-1], 1e9])
+    y, eta = d["y"].astype(int), predictor(theta[:-2], d)
+    return jnp.log(jax.nn.sigmoid(cuts[y + 1] - eta) - jax.nn.sigmoid(cuts[y] - eta))
+
+
+def mixture(theta, d):
+    """Two normal components of unit variance, whose means differ by a constant."""
+    means = predictor(theta[:-2], d)[:, None] + jnp.array([0.0, 2 + theta[-2]])
+    shares = jax.nn.log_softmax(jnp.array([0.0, theta[-1]]))
+    return special.logsumexp(shares + stats.norm.logpdf(d["y"][:, None], means), axis=1)
+
+
+def _proportion(rng, eta):
+    mean = 1 / (1 + np.exp(-eta))
+    return {"y": rng.beta(12 * mean, 12 * (1 - mean))}
+
+
 def _survival(rng, eta):
     time, limit = np.exp(eta) * rng.weibull(1.5, len(eta)), rng.exponential(3, len(eta))
     return {"y": np.minimum(time, limit), "event": time < limit}
@@ -78,6 +102,13 @@ FAMILIES = {
     "weibull": Family(weibull, 1, _survival),
     "student t": Family(student, 1, lambda r, eta: {"y": eta + r.standard_t(4, len(eta))}),
     "gamma": Family(gamma, 1, lambda r, eta: {"y": r.gamma(3, np.exp(eta) / 3)}),
+    "beta": Family(beta, 1, _proportion),
+    "ordinal": Family(
+        ordinal, 2, lambda r, eta: {"y": np.digitize(r.logistic(eta + 1), [0, 1, 2])}
+    ),
+    "mixture": Family(
+        mixture, 2, lambda r, eta: {"y": r.normal(eta + 3 * (r.random(len(eta)) < 0.4))}
+    ),
     "zero-inflated": Family(
         zero_inflated,
         1,

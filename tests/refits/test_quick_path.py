@@ -8,6 +8,7 @@ from jax.scipy import special, stats
 
 import jaxlik as jl
 from jaxlik import engine, random
+from jaxlik.solvers.quick.shortcuts import IN_SINGLE
 from jaxlik.solvers.refit import Draws, Refits, Target
 from tests import models
 
@@ -147,3 +148,30 @@ def test_a_recursion_and_a_users_own_derivative():
 
     fit = jl.Model(loglik, np.zeros(2)).fit(np.random.default_rng(0).normal(size=100))
     assert compare(fit, 32, by_counts=False)[1] == 1
+
+
+def test_ordered_cuts_join_the_predictors():
+    def loglik(params, data):
+        cuts = jnp.concatenate([jnp.array([-np.inf]), params["cuts"], jnp.array([np.inf])])
+        below, above = (cuts[data["y"] + k] - params["slope"] * data["x"] for k in (0, 1))
+        return jnp.log(jax.nn.sigmoid(above) - jax.nn.sigmoid(below))
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(3, 1, 150)
+    start = {"slope": 0.0, "cuts": np.array([-1.0, 1.0])}
+    model = jl.Model(loglik, start, constraints={"cuts": jl.ordered})
+    plan, share, *_ = compare(model.fit({"x": x, "y": np.digitize(rng.logistic(x), [2, 4])}), 64)
+    assert (len(plan.centred._predictors), share) == (2, 1)
+
+
+@pytest.mark.parametrize("name", IN_SINGLE)
+def test_cheaper_functions_have_the_slopes_of_the_exact_ones(name):
+    exact = {"lgamma": special.gammaln, "pow": jnp.power, "_betaln": jl.special.betaln}[name]
+    arguments = [np.array([0.01, 0.7, 3.0, 40.0]), np.array([2.5, 0.3, 1.0, 7.0])]
+    arguments = arguments[: 1 if name == "lgamma" else 2]
+
+    def slopes(function):
+        each = jax.grad(function, tuple(range(len(arguments))))
+        return jax.jit(jax.vmap(each))(*arguments)
+
+    np.testing.assert_allclose(slopes(IN_SINGLE[name]), slopes(exact), rtol=1e-11)

@@ -1,20 +1,35 @@
 """Small matrix algebra with lanes as the last axis, so that it is vectorised across them."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlik.lanes import read, unfused
+
 _LARGEST_SWEPT = 24
+
+
+def _ones(size: int, dtype: Any) -> Array:
+    """Hidden from XLA, which would turn a product with them back into a plain sum."""
+    return lax.optimization_barrier(jnp.ones(size, dtype))
 
 
 def total(parts: Array) -> Array:
     """The sum over the first axis, as a matrix product.
 
     XLA's CPU backend hands a plain sum, with all the arithmetic that feeds it, to a library that
-    runs that arithmetic several times slower. The barrier stops XLA turning this back into one.
+    runs that arithmetic several times slower.
     """
-    ones = lax.optimization_barrier(jnp.ones(len(parts), parts.dtype))
-    return jnp.tensordot(ones, parts, 1, precision="highest")
+    return jnp.tensordot(_ones(len(parts), parts.dtype), parts, 1, precision="highest")
+
+
+def spread(x: Array, shape: tuple[int, ...]) -> Array:
+    """A scalar as a vector of this shape, in such a way that reverse mode takes a `total`."""
+    if x.ndim or len(shape) != 1 or not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return jnp.tensordot(x, _ones(shape[0], x.dtype), 0, precision="highest")
 
 
 def trace(matrices: Array) -> Array:
@@ -39,11 +54,11 @@ def invert(matrices: Array) -> Array:
 
     # LAPACK takes too long to start on each tiny matrix.
     def sweep(k: Array, swept: Array) -> Array:
-        row = lax.dynamic_index_in_dim(swept, k, keepdims=False)
-        pivot = lax.dynamic_index_in_dim(row, k, keepdims=False)
-        here = (jnp.arange(size) == k)[:, None]
-        row = jnp.where(here, -1, row)
-        cleared = jnp.where(here[:, None] | here, 0, swept)
-        return cleared - row[:, None] * row * jnp.where(pivot > 0, 1 / pivot, jnp.nan)
+        here, row = (jnp.arange(size) == k)[:, None], read(swept, k)
+        pivot, row = read(row, k), jnp.where(here, -1, row)
+        # Fused with the indexing, the update would not be vectorised.
+        rows = unfused(lambda: jnp.stack([row, row / jnp.where(pivot > 0, pivot, jnp.nan)]))
+        kept = (1 - here[:, None]) * (1 - here)
+        return swept * kept.astype(swept.dtype) - rows[0, :, None] * rows[1]
 
     return -lax.fori_loop(0, size, sweep, matrices)

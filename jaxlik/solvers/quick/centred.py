@@ -4,8 +4,9 @@ With point = centre + basis @ v, the graph falls into four parts:
 
 - values that depend on shared data alone, worked out once;
 - values that depend on a lane's own data, worked out once for each lane;
-- *predictors*: row vectors linear in v, each replaced by base + v @ slopes. One matrix product then
-  serves a whole batch, however the user wrote the sum, and its large terms cancel in float64;
+- *predictors*: row vectors linear in theta, each replaced by base + v @ slopes, where v is joined
+  by the part of any constrained parameter that is not linear in v. One matrix product then serves
+  a whole batch, however the user wrote the sum, and its large terms cancel in float64;
 - the rest, which is run at every step, in float32 if asked.
 """
 
@@ -21,25 +22,17 @@ from jax import Array
 
 from jaxlik.inputs.domains import real
 from jaxlik.likelihood.function import Likelihood
-from jaxlik.solvers.quick.algebra import total
+from jaxlik.solvers.quick.algebra import spread, total
+from jaxlik.solvers.quick.shortcuts import FINITE_TWINS, IN_DOUBLE, IN_SINGLE
+from jaxlik.solvers.quick.unrolling import MOST_CELLS, unrolled
 from jaxlik.tracing.graph import Graph, Node, apply, to_single
 
 _LINEAR = frozenset(
-    """add broadcast_in_dim concatenate copy neg reduce_sum reshape slice split squeeze stack sub
-    transpose unstack""".split()  # noqa: SIM905
+    """add broadcast_in_dim cell choose concatenate copy neg reduce_sum reshape slice split squeeze
+    stack sub transpose unstack""".split()  # noqa: SIM905
 )
-_MOST_PREDICTORS = 4
 _MOST_SCALARS = 3
 _SUM_LIKE = ("add", "sub", "neg", "mul", "select_n", "copy")
-# Cheap functions that are finite exactly where the costly ones are.
-_FINITE_TWINS: dict[str, Any] = {
-    **dict.fromkeys(["lgamma", "softplus", "log_ndtr"], lambda x: x),
-    "logaddexp": jnp.maximum,
-    "log": lambda x: jnp.where(x > 0, x, jnp.nan),
-    "log1p": lambda x: jnp.where(x > -1, x, jnp.nan),
-    "xlogy": lambda x, y: jnp.where((y > 0) | (x == 0), x + y, jnp.nan),
-    "xlog1py": lambda x, y: jnp.where((y > -1) | (x == 0), x + y, jnp.nan),
-}
 
 
 class Frame(NamedTuple):
@@ -91,7 +84,7 @@ class Centred:
 
     @property
     def _graph(self) -> Graph:
-        return self.likelihood.graph
+        return unrolled(self.likelihood.graph)
 
     @cached_property
     def _moving(self) -> set[int]:
@@ -102,18 +95,12 @@ class Centred:
         return self._graph.downstream(self._graph.inputs[1 + k] for k in self.varying)
 
     def _linear_values(self, own: bool) -> set[int]:
-        """Values linear in the free coordinates, with coefficients from shared or any data."""
-        graph, theta = self._graph, self._graph.inputs[0]
-        is_free = np.zeros(graph.shape(theta), bool)
-        for block in self.likelihood.coordinates.blocks:
-            is_free[block.entries] = block.domain == real or block.held.all()
-        linear = {theta} if is_free.all() else set()
+        """Values linear in theta, with coefficients from shared or any data."""
+        graph = self._graph
+        linear = {graph.inputs[0]}
         for node in graph.nodes:
             moving = [value in self._moving for value in node.inputs]
-            if node.op == "slice" and node.inputs[0] == theta:
-                (start,), (stop,) = node.params["start_indices"], node.params["limit_indices"]
-                linear.update(node.outputs if is_free[start:stop].all() else ())
-            elif (
+            if (
                 any(moving)
                 and (own or self._own.isdisjoint(node.inputs))
                 and self._moving.intersection(node.inputs) <= linear
@@ -133,7 +120,10 @@ class Centred:
             for node in graph.nodes:
                 for value in () if from_theta.isdisjoint(node.inputs) else node.outputs:
                     suits = value in linear & feeding and graph.shape(value) in rows
-                    suits &= node.op != "broadcast_in_dim" and len(chosen) < _MOST_PREDICTORS
+                    suits &= node.op != "broadcast_in_dim" and len(chosen) < MOST_CELLS
+                    suits = (
+                        suits and not self._is_curved[self._entries(graph.needed([value]))].all()
+                    )
                     if suits and value not in chosen:
                         chosen.append(value)
                     elif value not in chosen:
@@ -171,17 +161,33 @@ class Centred:
     def _theta(self, v: Array, frame: Frame) -> Array:
         return self.likelihood.coordinates.constrain(frame.point(v), frame.anchor, jnp)
 
+    @cached_property
+    def _is_curved(self) -> np.ndarray:
+        """Which entries of theta are not linear in v."""
+        is_curved = np.zeros(self._graph.shape(self._graph.inputs[0]), bool)
+        for block in self.likelihood.coordinates.blocks:
+            is_curved[block.entries] = block.domain != real and not block.held.all()
+        return is_curved
+
+    @cached_property
+    def _curved(self) -> np.ndarray:
+        """Those of them that the predictors read."""
+        read = np.array(self._entries(self._graph.needed(self._predictors)), int)
+        return read[self._is_curved[read]]
+
     def parts(self, frame: Frame, columns: Sequence[Array], own: bool) -> Parts:
         """What is worked out ahead: for all lanes, or if `own` for the lane of these columns."""
         graph, size = self._graph, len(frame.centre)
         known = dict(zip(graph.inputs[1:], columns, strict=True))
         chosen = [value for value in self._predictors if (value in self._own) == own]
 
-        def predictors(v: Array) -> list[Array]:
-            return graph.compute(known | {graph.inputs[0]: self._theta(v, frame)}, chosen)
+        def predictors(theta: Array) -> list[Array]:
+            return graph.compute(known | {graph.inputs[0]: theta}, chosen)
 
-        bases, change = jax.linearize(predictors, jnp.zeros(size))
-        values, slopes = graph.compute(known, self._hoisted(own)), jax.vmap(change)(jnp.eye(size))
+        theta, to_theta = jax.linearize(partial(self._theta, frame=frame), jnp.zeros(size))
+        moves = jnp.vstack([jax.vmap(to_theta)(jnp.eye(size)), np.eye(len(theta))[self._curved]])
+        bases, change = jax.linearize(predictors, theta)
+        values, slopes = graph.compute(known, self._hoisted(own)), jax.vmap(change)(moves)
         return Parts(*map(self._rounded, (values, bases, slopes)))
 
     @cached_property
@@ -193,24 +199,32 @@ class Centred:
                 elsewhere.update(node.inputs)
         return self._moving - elsewhere
 
-    @cached_property
-    def _scalars(self) -> list[int] | None:
-        """The entries of theta that are read outside the predictors, if there are only a few."""
+    def _entries(self, nodes: Sequence[Node]) -> list[int]:
+        """The entries of theta that these nodes read."""
         theta, entries = self._graph.inputs[0], set[int]()
-        for node in self._repeated:
+        for node in nodes:
             if node.op == "slice" and node.inputs[0] == theta:
                 entries.update(
                     range(node.params["start_indices"][0], node.params["limit_indices"][0])
                 )
             elif theta in node.inputs:
                 entries.update(range(self._graph.shape(theta)[0]))
-        return sorted(entries) if len(entries) <= _MOST_SCALARS else None
+        return sorted(entries)
+
+    @cached_property
+    def _scalars(self) -> list[int] | None:
+        """The entries of theta that are read outside the predictors, if there are only a few."""
+        entries = self._entries(self._repeated)
+        return entries if len(entries) <= _MOST_SCALARS else None
 
     def _arguments(self, v: Array, frame: Frame, parts: Parts) -> tuple[Array, tuple[Array, ...]]:
         """Theta and the predictors at v."""
-        lines = zip(parts.bases, parts.slopes, strict=True)
+        theta, lines = self._theta(v, frame), zip(parts.bases, parts.slopes, strict=True)
+        if len(self._curved):
+            centre, slope = jax.jvp(partial(self._theta, frame=frame), (jnp.zeros_like(v),), (v,))
+            v = jnp.concatenate([v, (theta - centre - slope)[self._curved].astype(v.dtype)])
         predictors = (base + jnp.matmul(v, slopes, precision="highest") for base, slopes in lines)
-        return self._rounded([self._theta(v, frame)])[0], tuple(predictors)
+        return self._rounded([theta])[0], tuple(predictors)
 
     def _rest(
         self,
@@ -219,13 +233,18 @@ class Centred:
         parts: Parts,
         finite_only: bool = False,
     ) -> Array:
-        graph = self._graph
+        graph, cheaper = self._graph, IN_SINGLE if self.single else IN_DOUBLE
         known = dict(zip(self._hoisted(False) + self._hoisted(True), parts.values, strict=True))
         known.update(zip((graph.inputs[0], *self._predictors), (theta, *predictors), strict=True))
 
         def run(node: Node, operands: list[Any]) -> Sequence[Any]:
-            if finite_only and node.op in _FINITE_TWINS and node.outputs[0] in self._only_summed:
-                node = node._replace(stand_in=_FINITE_TWINS[node.op])
+            if finite_only and node.op in FINITE_TWINS and node.outputs[0] in self._only_summed:
+                node = node._replace(stand_in=FINITE_TWINS[node.op])
+            elif node.op in cheaper and node.stand_in is not None:
+                node = node._replace(stand_in=cheaper[node.op])
+            if self._scalars is None and node.elementwise and not node.closed:
+                shape, pairs = graph.shape(node.outputs[0]), zip(operands, node.inputs, strict=True)
+                operands = [spread(x, shape) if v in self._moving else x for x, v in pairs]
             return graph.apply_single(node, operands) if self.single else apply(node, operands)
 
         return self._rounded(graph.compute(known, graph.outputs, run))[0]

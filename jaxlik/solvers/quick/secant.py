@@ -59,13 +59,15 @@ def converge(
         slope, curvature = total(now.score * move), total(change * move)
         # Far past the top, or outside the support, the secant says little: try a shorter step.
         accepted = now.active & (curvature < 4 * slope)
-        mapped = times(now.inverse, change)
+        old_step = times(now.inverse, new_score)
+        mapped = now.step - old_step
         weight = jnp.where(accepted, 1 / curvature, 0)
         half = weight * (0.5 * (1 + weight * total(change * mapped)) * move - mapped)
         half = jnp.where(accepted, half, 0)
         inverse = now.inverse + half[:, None] * move + move[:, None] * half
         score = jnp.where(accepted, new_score, now.score)
-        step = times(inverse, score)
+        step = old_step + half * total(move * score) + move * total(half * score)
+        step = jnp.where(accepted, step, now.step)
         squared = total(step * score)
         is_quick = squared < 0.02 * slope
         is_close = squared < jnp.where(is_quick, tolerance, 0.2 * tolerance) ** 2
