@@ -23,6 +23,7 @@ from jaxlik.tracing.graph import digest_of
 
 Fields = dict[str, np.ndarray]
 _ALONE_TOGETHER = 4
+_WIDE_ENOUGH = 512
 _LEAST_FOR_NEWTON = 4000  # fewer data sets do not repay its compilation
 
 
@@ -135,13 +136,16 @@ class FitJob:
             self._record(outputs, lane, fitted._replace(fit=fit))
         return outputs
 
+    def _summarised(self, stage: Stage) -> Stage:
+        """A stage of refits, wider than the cache likes, since a summary costs much the same."""
+        lanes = max(stage.lanes, min(4 * stage.lanes, _WIDE_ENOUGH) * stage.padded)
+        return replace(stage, run=partial(self._together, stage.run), lanes=lanes)
+
     def stages(self) -> list[Stage]:
         batched = [] if self._refits is None else self._refits.stages()
         data_bytes = sum(column.nbytes for column in self.fitter.example._problem.table.columns)
-        return [
-            *(replace(stage, run=partial(self._together, stage.run)) for stage in batched),
-            Stage(self._alone, _ALONE_TOGETHER, 4 * data_bytes, padded=False),
-        ]
+        alone = Stage(self._alone, _ALONE_TOGETHER, 4 * data_bytes, padded=False)
+        return [*map(self._summarised, batched), alone]
 
     def fingerprint(self) -> dict[str, str]:
         identities = (part for summary in self.summaries for part in summary.identity)

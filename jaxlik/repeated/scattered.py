@@ -18,6 +18,7 @@ from jaxlik.likelihood.objective import PerLane
 from jaxlik.solvers.quick.algebra import invert, times, total
 from jaxlik.solvers.quick.batch import Outcome
 from jaxlik.solvers.refit import Refits, _as_solution
+from jaxlik.tracing.compiler import one_core_jit
 
 _MOST_TRIALS = 36
 _STRAGGLERS = 1 / 8
@@ -81,7 +82,7 @@ def _advance(evaluate: Any, now: _Climb) -> _Climb:
     )
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(one_core_jit, static_argnums=(0, 1, 2))
 def _climb(
     local: Any, structure: Any, axes: tuple[Any, ...], leaves: Any, starts: Array, stragglers: Array
 ) -> Outcome:
@@ -129,6 +130,6 @@ class ScatteredRefits(Refits):
         if not quick or not (size := problem.coordinates.size):
             return [*quick, careful]
         cells = size * (problem.table.n_rows + size)
-        lanes, lane_bytes = lanes_for(16 * cells, most=256), 3 * self._data_bytes + 64 * cells
+        lanes, lane_bytes = lanes_for(16 * cells, most=64), 3 * self._data_bytes + 64 * cells
         runs = (partial(self._newton, share) for share in (_STRAGGLERS, 0.0))
         return [*quick, *(Stage(run, lanes, lane_bytes) for run in runs), careful]

@@ -18,6 +18,7 @@ from jaxlik.repeated.summaries import analysis_words
 from jaxlik.studies.generation import Generated, data_words
 from jaxlik.studies.scenarios import Scenario, asked_for, parameters, require_given
 from jaxlik.studies.tracing import Traced, trace
+from jaxlik.tracing.compiler import one_core_jit
 from jaxlik.tracing.graph import digest_of
 from jaxlik.tracing.mistakes import explained
 
@@ -128,7 +129,7 @@ def _read(function: Traced) -> set[int]:
     return {k for k, value in enumerate(graph.inputs[1 + len(function.moving) :]) if value in live}
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(one_core_jit, static_argnums=(0, 1))
 def _generate_and_apply(
     generator: Traced, functions: tuple[Traced, ...], floats: Any, seed_words: Array, indices: Array
 ) -> tuple[list[Array], Array]:

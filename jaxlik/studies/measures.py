@@ -27,34 +27,41 @@ _UNKNOWN = (np.nan, np.nan)
 
 
 class Mean(NamedTuple):
-    """An average over some of the data sets, and how much each data set moves it."""
+    """An average over `count` of the data sets, and their deviations from it; zero for the rest."""
 
     value: np.float64
-    influence: np.ndarray
+    count: np.float64
+    deviations: np.ndarray
+
+    def covariance(self, other: "Mean") -> float:
+        """The Monte Carlo covariance of two averages."""
+        scale = np.sqrt(self.count * (self.count - 1) * other.count * (other.count - 1))
+        return np.einsum("i,i", self.deviations, other.deviations) / scale
 
     @property
     def error(self) -> float:
-        return _length(self.influence)
-
-
-def _length(vector: np.ndarray) -> float:
-    return float(np.sqrt(np.einsum("i,i", vector, vector)))
+        return np.sqrt(self.covariance(self))
 
 
 def _mean(values: np.ndarray, used: np.ndarray) -> Mean:
+    """It overwrites `values`, since with a million data sets new arrays take most of the time."""
     count = np.float64(np.count_nonzero(used))
-    is_all = count == len(used)
-    mean = (values if is_all else values[used]).sum() / count
-    influence = values - mean if is_all else np.where(used, values - mean, 0.0)
-    influence *= 1 / np.sqrt(count * (count - 1))
-    return Mean(mean, influence)
+    unused = slice(0) if count == len(used) else ~used
+    values[unused] = 0
+    mean = values.sum() / count
+    values -= mean
+    values[unused] = 0
+    return Mean(mean, count, values)
 
 
 def _ratio(top: Mean, bottom: Mean, power: float = 1.0) -> Measured:
     """A power of the ratio of two averages over the same data sets."""
     value = (top.value / bottom.value) ** power
-    spread = _length(top.influence / top.value - bottom.influence / bottom.value)
-    return value, power * value * spread
+    above, below, both = (
+        a.covariance(b) / a.value / b.value
+        for a, b in ((top, top), (bottom, bottom), (top, bottom))
+    )
+    return value, power * value * np.sqrt(np.abs(above + below - 2 * both))
 
 
 def _root(square: Mean) -> Measured:
@@ -78,7 +85,8 @@ def wilson_limits(shares: np.ndarray, counts: np.ndarray) -> np.ndarray:
 @np.errstate(all="ignore")
 def squared_error(estimate: np.ndarray, converged: np.ndarray, truth: float) -> Mean:
     """The mean squared error of the converged estimates."""
-    return _mean(np.square(estimate - truth), converged)
+    errors = estimate - truth
+    return _mean(np.square(errors, out=errors), converged)
 
 
 @np.errstate(all="ignore")
@@ -93,10 +101,11 @@ def measure(
         truth: The parameter's value.
         reference: The first estimator's `squared_error`, if it estimates this parameter.
     """
-    estimate, count = np.ascontiguousarray(fields["estimate"]), np.count_nonzero(converged)
-    mean, mse = _mean(estimate, converged), squared_error(estimate, converged, truth)
-    variance = _mean(np.square(estimate - mean.value) * np.divide(count, count - 1), converged)
+    estimate = fields["estimate"]
+    mean, mse = _mean(estimate.copy(), converged), squared_error(estimate, converged, truth)
     bias, error = mean.value - truth, mean.error
+    squares = np.square(mean.deviations, out=mean.deviations)
+    variance = _mean(np.multiply(squares, mean.count / (mean.count - 1), out=squares), converged)
     found: dict[str, Measured] = {
         "mean": (mean.value, error),
         "bias": (bias, error),

@@ -61,6 +61,13 @@ def _root(trials: Mapping[int, Trial], aim: float, alpha: float) -> float:
     return max(x + (goal - y) / slope, 0.0) ** 2
 
 
+def _interpolated(trials: Mapping[int, Trial], low: int, high: int, aim: float) -> float:
+    """The root between two trials, kept clear of both, for when the model's lies outside them."""
+    probits = [trials[low].probit, trials[high].probit]
+    share = np.clip(np.interp(NormalDist().inv_cdf(aim), probits, [0, 1]), 0.1, 0.9)
+    return float(math.sqrt(low) + share * (math.sqrt(high) - math.sqrt(low))) ** 2
+
+
 def find(
     simulate: Callable[[int, int], float],
     low: int,
@@ -77,6 +84,9 @@ def find(
     spread, short = math.sqrt(target * (1 - target)), min(count, max(_SHORT_RUN, count // 20))
     error = spread / math.sqrt(count)
     aim = min(target + 0.4 * error, (1 + target) / 2)
+    # The share by which n must grow for the power to gain one Monte Carlo error.
+    goal, none = map(NormalDist().inv_cdf, (target, alpha))
+    blur = 2 * error / NormalDist().pdf(goal) / max(goal - none, 1)
     n, widths = min(max(_FIRST, low), high), [math.inf] * 3
     while True:
         if n not in trials:
@@ -102,16 +112,21 @@ def find(
                 f"The target power of {target:g} lies outside between=({low}, {high}): already at "
                 f"n={low} the power is {trials[low].power:.3g}. Lower the lower limit."
             )
-        if is_close or enough - lacking == 1:
+        ends = [trials[k].power for k in (lacking, enough) if k in trials]
+        is_blurred = len(ends) == 2 and all(abs(each - target) < 3 * error for each in ends)
+        if is_close or enough - lacking <= max(1, is_blurred * blur * enough):
             if trials[enough].count == count:
                 return enough
             n = enough
             continue
         widths.append(enough - lacking)
-        if widths[-1] > widths[-4] / 2 and enough in trials:  # the model is making no headway
-            root = math.sqrt(max(lacking, 1) * enough)
-        elif widths[-1] > widths[-4] / 2:
-            root = max(root, 1.5 * lacking)
+        if lacking in trials and enough in trials and not lacking < root < enough:
+            root = _interpolated(trials, lacking, enough, aim)
+        is_stuck, middle = widths[-1] > widths[-4] / 2, math.sqrt(max(lacking, 1) * enough)
+        if is_stuck:  # the model is making no headway
+            root = middle if enough in trials else max(root, 1.5 * lacking)
+        elif len(ends) == 2 and ends[1] == 1:  # such a trial only bounds the curve from below
+            root = min(root, middle)
         reach = min(root, _MOST_GROWTH * max(trials))
         n = min(max(math.ceil(reach), lacking + 1), enough - 1)
 

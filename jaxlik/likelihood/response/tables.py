@@ -15,6 +15,7 @@ from jaxlik.likelihood.response.rows import Responses, Rows, per_row
 
 MOST_BYTES = 2**30
 _MOST_STEPS = 8
+_MOST_PADDED = 2**20
 _MOST_ATOMS, _ATOMS_A_ROW = 2**21, 192
 _FULL = 2 ** (64 - ALIAS_BITS)
 
@@ -100,6 +101,16 @@ def _tables(results: Iterator[Integral], group: np.ndarray, n_rows: int) -> Tabl
     return Tables(*index, shape, others, None)
 
 
+def _padded(tables: Tables) -> Tables:
+    """Small tables at a round length, so that the fits of a study share their compiled draws."""
+    cells = len(tables.aliases)
+    if cells > _MOST_PADDED:
+        return tables
+    rows = np.arange(max(1024, 1 << (cells - 1).bit_length())).clip(max=cells - 1)
+    slots = None if tables.slots is None else tables.slots[rows]
+    return tables._replace(aliases=tables.aliases[rows], shape=tables.shape[rows], slots=slots)
+
+
 def tabulate(
     problem: Problem, responses: Responses, theta: np.ndarray, group: np.ndarray
 ) -> tuple[Steps | Tables, int]:
@@ -117,4 +128,4 @@ def tabulate(
     with np.errstate(all="ignore"):
         if len(sizes) == 1 and sizes[0] <= _MOST_STEPS:
             return _steps(results(), group, int(sizes[0])), slot
-        return _tables(results(), group, len(numbers)), slot
+        return _padded(_tables(results(), group, len(numbers))), slot
