@@ -27,6 +27,7 @@ from jaxlik.solvers.verdict import Solution
 from jaxlik.tracing.compiler import one_core_jit
 
 _PILOTS = 8
+_PILOT_ROWS = 2400  # small samples get more pilots, since they are the ones with several maxima
 _STRAGGLERS = 1 / 12
 _CAREFUL_LANES = 512
 _DRAWN_TOGETHER = 32
@@ -216,22 +217,24 @@ class Refits:
         """A problem with typical data, and a centre unless starting there would change a fit."""
         if target.centre is not None or self._searches(target):
             return target.problem, target.centre
-        limit = self.draws.limit or _PILOTS
-        indices = np.unique(np.linspace(0, limit - 1, _PILOTS).astype(int))
+        count = max(_PILOTS, _PILOT_ROWS // max(target.problem.table.n_rows, 5))
+        indices = np.unique(np.linspace(0, (self.draws.limit or count) - 1, count).astype(int))
         drawn = self.drawn(self.draws.arrays, np.zeros(2, np.uint32), indices)
         lanes = np.arange(len(indices))
         starts = self._starts(target, drawn, lanes)
         cold = self._solve_from(target, drawn, lanes, starts)
         if starts.shape[1] > 1 or not len(good := np.flatnonzero(cold.status == CONVERGED)):
             return target.problem, None
-        points, information = cold.point[good], cold.information[good].mean(axis=0)
+        points, few = cold.point[good], good[:: -(-len(good) // _PILOTS)]
+        information = cold.information[few].mean(axis=0)  # of few, which seldom hold a wild one
         offsets = points - np.median(points, axis=0)
         typical = good[np.argmin(np.vecdot(offsets @ information, offsets))]
         centre = cold.take([typical])
         centre.point[0], centre.information[0] = np.median(points, axis=0), information
         warm = self._solve_from(target, drawn, good, np.repeat(centre.point[None], len(good), 0))
         gaps = warm.point - points
-        agrees = np.vecdot(gaps @ information, gaps) < 1e-6
+        agrees = np.einsum("li,lij,lj->l", gaps, cold.information[good], gaps) < 1e-6
+        agrees |= warm.status > UNIDENTIFIED  # such a lane is fitted again from its own start
         columns = self._inputs(target, drawn).columns
         own = tuple(c.values[typical] if isinstance(c, PerLane) else c for c in columns)
         return target.problem.with_columns(own), centre if agrees.all() else None

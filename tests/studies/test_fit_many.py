@@ -84,6 +84,12 @@ def test_thousands_of_scattered_genes():
     assert (abs(table["estimate"] - np.log(second / first)) < 1e-6 * table["se"]).all()
 
 
+def test_small_samples_with_several_maxima_keep_their_own_starts():
+    cauchy = jl.Model(lambda centre, y: -jnp.log1p((y - centre) ** 2), lambda y: jnp.median(y))
+    y = np.random.default_rng(0).standard_cauchy((400, 5))
+    assert_allclose(cauchy.fit_many(y, each=True).loglik, [cauchy.fit(row).loglik for row in y])
+
+
 def test_options_that_need_single_fits_and_a_nested_null():
     data = {"x": X, "y": PATTERNS[[43, 45, 77]]}
     fits = line.fit_many(data, each=["y"], method="bfgs", cov_type="sandwich")
