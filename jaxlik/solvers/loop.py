@@ -184,6 +184,11 @@ def _advance(state: State, model: Quadratic, objective: Climbable) -> np.ndarray
     unseen = (predicted < noise) & (gain > -noise) & model.is_concave
     ratio = np.where(unseen, 0.5 * dot(step, state.score + trial.score) / predicted, ratio)
     accepted = (ratio > np.where(is_textbook, TEXTBOOK_RATIO, BOUNDED_RATIO)) & is_finite(trial)
+    # Far along a drift, cancellation can make up a gain of any size.
+    if (windfall := accepted & (gain > 10 * predicted + IDLE_GAIN) & (predicted < 1)).any():
+        there = Local(*(part[windfall] for part in trial))
+        stray = rounding_error(objective, point[windfall], state.lane[windfall], there)
+        accepted[windfall] = stray < 0.01 * gain[windfall]
 
     state.moved, state.last_distance = accepted, model.distance
     state.iterations += accepted

@@ -203,7 +203,7 @@ class Refits:
             starts = np.concatenate([warm, self._starts(target, drawn, lanes)], axis=1)
             return self._solve_from(target, drawn, lanes, starts)
         solution = self._solve_from(target, drawn, lanes, warm)
-        if len(lost := np.flatnonzero(solution.status > UNIDENTIFIED)):
+        if len(lost := np.flatnonzero(solution.status >= UNIDENTIFIED)):
             again = self._solve_from(target, drawn, lost, self._starts(target, drawn, lost))
             better = again.status < solution.status[lost]
             solution.put(lost[better], again.take(better))
