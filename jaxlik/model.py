@@ -29,7 +29,7 @@ MOST_STARTS = 10_000
 
 def _keys(seed: Any, count: int) -> list[Any]:
     """A key for each start. More starts add to those of fewer."""
-    key = jax.random.wrap_key_data(seed_words(seed), impl="threefry2x32")
+    key = jax.random.wrap_key_data(jax.numpy.asarray(seed_words(seed)), impl="threefry2x32")
     return [jax.random.fold_in(key, number) for number in range(count)]
 
 

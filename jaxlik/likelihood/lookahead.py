@@ -81,5 +81,5 @@ def look_ahead(local: Any, request: Array, inputs: Any) -> tuple[Array]:
         return count + 1, point, jnp.where(is_near, np.inf, value - PROBE), goes_on, rows
 
     rows = jnp.zeros((_MOST_ITERATES, 2 * size * (size + 1) + 3))
-    start = (np.int64(0), request[:-2], request[-2], np.True_, rows)
+    start: Any = (np.int64(0), request[:-2], request[-2], np.True_, rows)
     return (lax.while_loop(lambda state: state[3], advance, start)[-1],)

@@ -119,14 +119,16 @@ def is_quadratic(
     # or a drift is not so over many times the distance that is left.
     change, rounding = _curvature_change(local, there), 100 * EPSILON * np.abs(local.value)
     depth = (reach / np.fmin(change, 10)) ** 2  # of the part over which the curvature holds
-    reach = np.maximum(50 * (model.distance - model.resolution), 5 * model.resolution)
+    reach = np.maximum(50 * (model.distance - 4 * model.resolution), 5 * model.resolution)
     reach = np.maximum(reach, 3e-3 * PROBE)
     holds = np.ones(len(reach), bool)
+    # Where the data fit almost exactly, rounding the fitted values shows in the likelihood.
+    blur = rounding + np.minimum(2 * model.resolution, 0.1) * ~suspect
     for each in (reach, 2.7 * reach):
         behind, ahead = probe(-each), probe(each)
         # Rounding error can shape a false maximum, but none much deeper than itself.
         errors = _unforeseen(local, behind, axes, -each), _unforeseen(local, ahead, axes, each)
-        holds &= np.abs(errors).max(axis=0) - rounding < 0.01 * depth + each**2
+        holds &= np.abs(errors).max(axis=0) - blur < 0.01 * depth + each**2
         holds &= _surprise(behind, ahead, axes, 2 * each) < 0.25
     # And the values themselves must fall on both sides.
     fall = 0.5 * np.fmin(0.1 * depth, 1)

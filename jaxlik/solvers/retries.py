@@ -140,6 +140,10 @@ def _is_better(problem: Problem, new: Solution, old: Solution) -> bool:
         objective = problem.objective()
         noise = rounding_error(objective, new.point, LANE, objective(new.point, LANE))
         return bool(gain > 30 * noise[0])
+    if new.status[0] == DIVERGED and gain <= _SAME_HEIGHT:  # or have led the old one astray
+        objective = problem.objective()
+        noise = rounding_error(objective, old.point, LANE, objective(old.point, LANE))
+        return bool(noise[0] > 1e-9 and -gain < IDLE_GAIN + 30 * noise[0])
     return bool(gain > _SAME_HEIGHT or (gain > -_SAME_HEIGHT and new.status[0] <= BOUNDARY))
 
 
@@ -150,7 +154,7 @@ def retry(problem: Problem, first: Attempt, method: str, tol: float, max_iter: i
     if method != "newton" and not _is_unbounded(first.solution):
         # Other methods leap past the steady drift by which Newton's method tells what runs off.
         near_top = np.argmax(np.array(first.trail.values[0]) > first.solution.value[0] - 0.5)
-        trail = first.trail.branch(0, np.clip(near_top - 1, 0, first.trail.steps[0] // 2))
+        trail = first.trail.branch(0, int(np.clip(near_top - 1, 0, first.trail.steps[0] // 2)))
         solution = conclude_trail(problem, trail, tol, max_iter)
         is_lower = solution.value[0] < first.solution.value[0] - _SAME_HEIGHT
         if solution.status[0] == DIVERGED or not is_lower:

@@ -37,7 +37,7 @@ class Tables(NamedTuple):
     """
 
     first: np.ndarray
-    count: np.ndarray
+    count: np.ndarray  # type: ignore[assignment]
     aliases: np.ndarray
     shape: np.ndarray
     slots: np.ndarray | None
