@@ -119,3 +119,15 @@ def limits(problem: Problem, solution: Solution, of: Derived | None = None) -> n
     for lanes in _chunks(np.flatnonzero(is_degenerate(solution)), problem, of):
         result[lanes] = _degenerate_limits(problem, solution.take(lanes), of)
     return result
+
+
+@np.errstate(all="ignore")
+def attained(problem: Problem, solution: Solution, of: Derived | None) -> np.ndarray:
+    """Each quantity's limit at the supremum, with an edge that it all but touches made exact."""
+    if of is not None or not solution.concerned.any():
+        return limits(problem, solution, of)
+    low, high = problem.coordinates.limits
+    gaps = np.abs(solution.limit - low), np.abs(solution.limit - high)
+    # Entries of an ordered vector or a matrix can be on an edge that is not their own bound.
+    on_bound = solution.concerned & (np.minimum(*gaps) <= problem.coordinates.slack(solution.theta))
+    return np.where(on_bound, np.where(gaps[0] < gaps[1], low, high), solution.limit)

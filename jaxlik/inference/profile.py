@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlik.inference.crossing import Sides, walk
-from jaxlik.inference.delta import limits
+from jaxlik.inference.delta import attained
 from jaxlik.inference.derived import Derived
 from jaxlik.inference.directions import has_maximum
 from jaxlik.inference.matrices import invert, outer, transform
@@ -111,17 +111,6 @@ def _readings(
     return readings
 
 
-def _attained(problem: Problem, solution: Solution, of: Derived | None) -> np.ndarray:
-    """Each quantity's limit at the supremum, with an edge that it all but touches made exact."""
-    if of is not None:
-        return limits(problem, solution, of)
-    low, high = problem.coordinates.limits
-    gaps = np.abs(solution.limit - low), np.abs(solution.limit - high)
-    # Entries of an ordered vector or a matrix can be on an edge that is not their own bound.
-    on_bound = solution.concerned & (np.minimum(*gaps) <= problem.coordinates.slack(solution.theta))
-    return np.where(on_bound, np.where(gaps[0] < gaps[1], low, high), solution.limit)
-
-
 @np.errstate(all="ignore")
 def profile_limits(
     problem: Problem,
@@ -138,7 +127,7 @@ def profile_limits(
     objective, gauge = problem.objective(inputs), Gauge(problem, of, by_coordinate=True)
     size, cut = problem.coordinates.size, cut_off(level)
     entries = np.arange(len(gauge.slots)) if entries is None else entries
-    centres = _attained(problem, solution, of)[:, entries]
+    centres = attained(problem, solution, of)[:, entries]
     bounds, is_held = np.array([-np.inf, np.inf])[:, None, None], np.array(not size)
     if of is None:
         bounds = problem.coordinates.limits[:, None, entries]

@@ -11,7 +11,7 @@ import pytest
 from jax.scipy import stats
 
 import jaxlik as jl
-from jaxlik.resampling.bootstrap import METHODS, bootstrap_limits
+from jaxlik.resampling.bootstrap import METHODS, bootstrap_limits, intervals
 from tests import models
 
 RNG = np.random.default_rng(3)
@@ -81,6 +81,18 @@ def test_birth_weights_with_separated_resamples():
 def test_replicates_equal_independent_fits(model):
     result = jl.bootstrap(model.fit(DATA), n_resamples=30, seed=0)
     assert_refits(result, model, range(30))
+
+
+def test_rounding_error_far_along_a_drift_is_not_taken_for_a_gain():
+    """Resamples with no overdispersion send the size to where its log-gammas cancel."""
+    result = jl.bootstrap(overdispersed.fit(DATA), n_resamples=300, seed=0)
+    assert set(result.failures) == {"diverged"}
+    for i in np.flatnonzero(result.status == "diverged"):
+        data = result.sample(i)
+        fit, (a, b, size) = models.unconverged(overdispersed, data), result.replicates.iloc[i]
+        limit = models.poisson_terms(np.exp(a + b * data["x"]), data["count"]).sum()
+        assert (fit.status, size) == ("diverged", np.inf)
+        assert fit.loglik == pytest.approx(float(limit), abs=2e-3)
 
 
 def test_batch_size_changes_no_draw():
@@ -204,7 +216,18 @@ def test_a_fit_on_the_boundary_can_be_bootstrapped():
     expected = [max(0, result.sample(i).mean()) for i in range(30)]
     np.testing.assert_allclose(result.replicates.theta, expected, atol=1e-4)
     assert result.n_failed == 0
-    assert np.isfinite(result.confint()).all(axis=None)
+    assert (result.replicates.theta[result.status == "boundary"] == 0).all()
+    assert result.table().estimate.item() == result.confint().lower.item() == 0
+
+
+def test_how_near_a_refit_comes_to_its_bound_does_not_move_bca():
+    rng = np.random.default_rng(0)
+    exact = np.maximum(rng.normal(-0.8, size=(999, 1)), 0)
+    limits = [
+        intervals.bca(values, np.array([estimate]), np.zeros(1), 0.95, 2e-4).values
+        for values, estimate in [(exact, 0), (exact + 1e-10 * rng.random((999, 1)), 1e-11)]
+    ]
+    np.testing.assert_allclose(*limits, atol=1e-9)
 
 
 def test_refits_repeat_a_search_from_several_starts():

@@ -127,6 +127,8 @@ class Fitted:
 
     @cached_property
     def estimate(self) -> np.ndarray:
+        if self.of is None:
+            return delta.attained(self.problem, self.solution, None)[0]
         return delta.estimates(self.solution, self.of)[0]
 
     @cached_property
@@ -153,7 +155,7 @@ class Fitted:
     ) -> dict[str, np.ndarray]:
         """A batch's "values" and "status", and its "errors" if they are wanted."""
         (solution,) = solutions
-        values, status = delta.limits(problem, solution, self.of), solution.status
+        values, status = delta.attained(problem, solution, self.of), solution.status
         if self.of is not None:
             status = np.where(is_converged(status), np.maximum(status, value_codes(values)), status)
         outputs = {"values": values, "status": status.astype(CONVERGED.dtype)}

@@ -116,8 +116,9 @@ def bca(
     from scipy.special import ndtr, ndtri
 
     ordered, tails = Ordered(replicates), _tails(level)
-    low, high = ordered.quantiles(np.array([[0.3], [0.7]]))  # about one standard error apart
-    slack = _ROUNDING * np.abs(estimate) + precision * np.nan_to_num(high - low, posinf=0)
+    # Each gap is about one standard error, unless it is infinite or a bound's atom swallows it.
+    gaps = np.diff(ordered.quantiles(np.array([[0.025], [0.3], [0.7], [0.975]])), axis=0)
+    slack = _ROUNDING * np.abs(estimate) + precision * np.nan_to_num(gaps, posinf=0).max(axis=0)
     below, up_to = (
         np.count_nonzero(side, axis=1) / ordered.counts
         for side in (
