@@ -2,8 +2,10 @@
 
 Each jaxlik job is one `jit(vmap(...))` over a cache-sized batch of keys, as the engine runs it on
 each core. To compare one core with one core: `taskset -c 0 python benchmarks/samplers.py`.
+Arguments choose the jobs whose names start with them, as in `gamma poisson`.
 """
 
+import sys
 import time
 import timeit
 
@@ -81,12 +83,14 @@ def best_seconds(job, *args):
     return min(timeit.repeat(lambda: jax.block_until_ready(job(*args)), number=1, repeat=3))
 
 
-def main():
+def main(prefixes):
     print(f"{'job':20}{'n':>9}{'jaxlik':>9}{'peer':>9}{'ratio':>7}{'compile, s':>12}")
     for n in SIZES:
         lanes = max(1, BATCH_ELEMENTS // n)
-        keys = jax.random.split(jax.random.key(0, impl="philox4x32"), lanes)
+        keys = jax.random.split(jax.random.key(0, impl="threefry2x32"), lanes)
         for name, (ours, theirs) in jobs(lanes, n).items():
+            if not name.startswith(prefixes):
+                continue
             start = time.perf_counter()
             compiled = jax.jit(jax.vmap(ours)).lower(keys).compile()
             compiling = time.perf_counter() - start
@@ -96,4 +100,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(tuple(sys.argv[1:]) or "")

@@ -181,7 +181,7 @@ def test_a_generator_that_gives_nan_is_an_error_for_a_model_too():
         return jax.numpy.where(y > 2.5, np.nan, y)
 
     with pytest.raises(jl.InputError, match="generate gives NaN"):
-        jl.study(generate, {"ml": normal}, truth=TRUTH, n_simulations=200, seed=0)
+        jl.study(generate, {"ml": jl.estimator(normal, max_iter=50)}, truth=TRUTH, seed=0)
 
 
 def test_calibration_finds_the_exact_coverages():
