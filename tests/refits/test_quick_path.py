@@ -175,3 +175,14 @@ def test_cheaper_functions_have_the_slopes_of_the_exact_ones(name):
         return jax.jit(jax.vmap(each))(*arguments)
 
     np.testing.assert_allclose(slopes(IN_SINGLE[name]), slopes(exact), rtol=1e-11)
+
+
+def test_a_shape_that_may_pass_through_zero_is_finished_in_double_precision():
+    def pareto(params, y):
+        scale, shape = params
+        return -jnp.log(scale) - (1 + 1 / shape) * jnp.log(1 + shape * y / scale)
+
+    y = (np.linspace(0.002, 0.998, 250) ** -0.25 - 1) / 0.25
+    plan, share, *_ = compare(jl.Model(pareto, np.array([1.0, 0.1])).fit(y), 1024)
+    assert plan.polish or not plan.centred.single
+    assert share > 0.9

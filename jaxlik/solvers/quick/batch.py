@@ -16,9 +16,9 @@ from jaxlik.solvers.quick.secant import converge, is_tame
 from jaxlik.solvers.quick.sums import Sums
 
 # Estimated distances, in standard errors, from which one more step is taken unchecked.
-_SECANT_DISTANCE = 1.5e-4
+_SECANT_DISTANCE = 1e-4
 _NEWTON_DISTANCE = 1e-3
-_ROUGH_DISTANCE = 5e-4  # in float32, when a step in float64 is still to come
+_ROUGH_DISTANCE = 3e-4  # in float32, when a step in float64 is still to come
 
 Wanted = Literal["estimates", "loglik", "information"]
 

@@ -83,20 +83,20 @@ class Centred:
         return np.float32 if self.single else np.float64
 
     @property
-    def _graph(self) -> Graph:
+    def graph(self) -> Graph:
         return unrolled(self.likelihood.graph)
 
     @cached_property
     def _moving(self) -> set[int]:
-        return self._graph.downstream(self._graph.inputs[:1])
+        return self.graph.downstream(self.graph.inputs[:1])
 
     @cached_property
     def _own(self) -> set[int]:
-        return self._graph.downstream(self._graph.inputs[1 + k] for k in self.varying)
+        return self.graph.downstream(self.graph.inputs[1 + k] for k in self.varying)
 
     def _linear_values(self, own: bool) -> set[int]:
         """Values linear in theta, with coefficients from shared or any data."""
-        graph = self._graph
+        graph = self.graph
         linear = {graph.inputs[0]}
         for node in graph.nodes:
             moving = [value in self._moving for value in node.inputs]
@@ -112,7 +112,7 @@ class Centred:
     @cached_property
     def _predictors(self) -> tuple[int, ...]:
         """Shared predictors where they exist, since those serve the whole batch; then own ones."""
-        graph, chosen = self._graph, list[int]()
+        graph, chosen = self.graph, list[int]()
         rows = {graph.shape(value)[:1] for value in graph.inputs[1:]} - {()}
         for linear in (self._linear_values(own=False), self._linear_values(own=True)):
             feeding = {v for n in graph.nodes if linear.isdisjoint(n.outputs) for v in n.inputs}
@@ -132,14 +132,12 @@ class Centred:
 
     @cached_property
     def _repeated(self) -> list[Node]:
-        fixed = set(range(len(self._graph.types))) - self._moving
-        return self._graph.needed(self._graph.outputs, fixed.union(self._predictors))
+        fixed = set(range(len(self.graph.types))) - self._moving
+        return self.graph.needed(self.graph.outputs, fixed.union(self._predictors))
 
     def _hoisted(self, own: bool) -> list[int]:
-        used = {value for node in self._repeated for value in node.inputs}.union(
-            self._graph.outputs
-        )
-        hoisted = used - self._moving - self._graph.constants.keys()
+        used = {value for node in self._repeated for value in node.inputs}.union(self.graph.outputs)
+        hoisted = used - self._moving - self.graph.constants.keys()
         return sorted(value for value in hoisted if (value in self._own) == own)
 
     @cached_property
@@ -147,7 +145,7 @@ class Centred:
         """The size of the largest array that a lane needs to itself."""
         made = {value for node in self._repeated for value in node.outputs}
         return max(
-            int(np.prod(self._graph.shape(v))) for v in {*made, *self._own, *self._graph.outputs}
+            int(np.prod(self.graph.shape(v))) for v in {*made, *self._own, *self.graph.outputs}
         )
 
     @property
@@ -158,13 +156,13 @@ class Centred:
     def _rounded(self, values: Sequence[Array]) -> tuple[Array, ...]:
         return tuple(map(to_single, values) if self.single else values)
 
-    def _theta(self, v: Array, frame: Frame) -> Array:
+    def theta(self, v: Array, frame: Frame) -> Array:
         return self.likelihood.coordinates.constrain(frame.point(v), frame.anchor, jnp)
 
     @cached_property
     def _is_curved(self) -> np.ndarray:
         """Which entries of theta are not linear in v."""
-        is_curved = np.zeros(self._graph.shape(self._graph.inputs[0]), bool)
+        is_curved = np.zeros(self.graph.shape(self.graph.inputs[0]), bool)
         for block in self.likelihood.coordinates.blocks:
             is_curved[block.entries] = block.domain != real and not block.held.all()
         return is_curved
@@ -172,19 +170,19 @@ class Centred:
     @cached_property
     def _curved(self) -> np.ndarray:
         """Those of them that the predictors read."""
-        read = np.array(self._entries(self._graph.needed(self._predictors)), int)
+        read = np.array(self._entries(self.graph.needed(self._predictors)), int)
         return read[self._is_curved[read]]
 
     def parts(self, frame: Frame, columns: Sequence[Array], own: bool) -> Parts:
         """What is worked out ahead: for all lanes, or if `own` for the lane of these columns."""
-        graph, size = self._graph, len(frame.centre)
+        graph, size = self.graph, len(frame.centre)
         known = dict(zip(graph.inputs[1:], columns, strict=True))
         chosen = [value for value in self._predictors if (value in self._own) == own]
 
         def predictors(theta: Array) -> list[Array]:
             return graph.compute(known | {graph.inputs[0]: theta}, chosen)
 
-        theta, to_theta = jax.linearize(partial(self._theta, frame=frame), jnp.zeros(size))
+        theta, to_theta = jax.linearize(partial(self.theta, frame=frame), jnp.zeros(size))
         moves = jnp.vstack([jax.vmap(to_theta)(jnp.eye(size)), np.eye(len(theta))[self._curved]])
         bases, change = jax.linearize(predictors, theta)
         values, slopes = graph.compute(known, self._hoisted(own)), jax.vmap(change)(moves)
@@ -201,27 +199,41 @@ class Centred:
 
     def _entries(self, nodes: Sequence[Node]) -> list[int]:
         """The entries of theta that these nodes read."""
-        theta, entries = self._graph.inputs[0], set[int]()
+        theta, entries = self.graph.inputs[0], set[int]()
         for node in nodes:
             if node.op == "slice" and node.inputs[0] == theta:
                 entries.update(
                     range(node.params["start_indices"][0], node.params["limit_indices"][0])
                 )
             elif theta in node.inputs:
-                entries.update(range(self._graph.shape(theta)[0]))
+                entries.update(range(self.graph.shape(theta)[0]))
         return sorted(entries)
 
     @cached_property
-    def _scalars(self) -> list[int] | None:
-        """The entries of theta that are read outside the predictors, if there are only a few."""
-        entries = self._entries(self._repeated)
-        return entries if len(entries) <= _MOST_SCALARS else None
+    def outside_predictors(self) -> list[int]:
+        """The entries of theta that the repeated part reads directly."""
+        return self._entries(self._repeated)
+
+    @property
+    def _is_forward(self) -> bool:
+        """Whether those are few enough to differentiate in forward mode."""
+        return len(self.outside_predictors) <= _MOST_SCALARS
+
+    @cached_property
+    def divisors(self) -> list[int]:
+        """What the repeated part divides by, where that is linear in theta or holds no data."""
+        graph, linear = self.graph, self._linear_values(own=True)
+        below = {node.inputs[1] for node in self._repeated if node.op == "div"}
+        powers = (node for node in self._repeated if node.op == "integer_pow")
+        below.update(node.inputs[0] for node in powers if node.params["y"] < 0)
+        with_data = graph.downstream(graph.inputs[1:]) - linear
+        return sorted(below & self._moving - with_data)
 
     def _arguments(self, v: Array, frame: Frame, parts: Parts) -> tuple[Array, tuple[Array, ...]]:
         """Theta and the predictors at v."""
-        theta, lines = self._theta(v, frame), zip(parts.bases, parts.slopes, strict=True)
+        theta, lines = self.theta(v, frame), zip(parts.bases, parts.slopes, strict=True)
         if len(self._curved):
-            centre, slope = jax.jvp(partial(self._theta, frame=frame), (jnp.zeros_like(v),), (v,))
+            centre, slope = jax.jvp(partial(self.theta, frame=frame), (jnp.zeros_like(v),), (v,))
             v = jnp.concatenate([v, (theta - centre - slope)[self._curved].astype(v.dtype)])
         predictors = (base + jnp.matmul(v, slopes, precision="highest") for base, slopes in lines)
         return self._rounded([theta])[0], tuple(predictors)
@@ -233,7 +245,7 @@ class Centred:
         parts: Parts,
         finite_only: bool = False,
     ) -> Array:
-        graph, cheaper = self._graph, IN_SINGLE if self.single else IN_DOUBLE
+        graph, cheaper = self.graph, IN_SINGLE if self.single else IN_DOUBLE
         known = dict(zip(self._hoisted(False) + self._hoisted(True), parts.values, strict=True))
         known.update(zip((graph.inputs[0], *self._predictors), (theta, *predictors), strict=True))
 
@@ -242,7 +254,7 @@ class Centred:
                 node = node._replace(stand_in=FINITE_TWINS[node.op])
             elif node.op in cheaper and node.stand_in is not None:
                 node = node._replace(stand_in=cheaper[node.op])
-            if self._scalars is None and node.elementwise and not node.closed:
+            if not self._is_forward and node.elementwise and not node.closed:
                 shape, pairs = graph.shape(node.outputs[0]), zip(operands, node.inputs, strict=True)
                 operands = [spread(x, shape) if v in self._moving else x for x, v in pairs]
             return graph.apply_single(node, operands) if self.single else apply(node, operands)
@@ -268,12 +280,12 @@ class Centred:
         terms, pull_back = jax.vjp(partial(self._rest, parts=parts), theta, predictors)
         weights = jnp.ones_like(terms) if weights is None else weights
         by_theta, by_predictors = pull_back(weights)
-        if self._scalars is not None:
+        if self._is_forward:
             # Reverse mode sums over the rows at each use of a scalar, and those large sums cancel.
             # Forward mode cancels within each row, and then sums once.
             rest = partial(self._rest, predictors=predictors, parts=parts)
             by_theta = jnp.zeros_like(theta)
-            for entry in self._scalars:
+            for entry in self.outside_predictors:
                 axis = (np.arange(len(theta)) == entry).astype(theta.dtype)
                 by_theta += axis * total(weights * jax.jvp(rest, (theta,), (axis,))[1])
         return to_v((by_theta, by_predictors))[0]

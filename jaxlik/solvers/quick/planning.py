@@ -12,13 +12,12 @@ from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.quadratic import FLAT
 from jaxlik.solvers.quick.batch import Prepared, Quick, Wanted
 from jaxlik.solvers.quick.centred import Centred, Frame, Parts
-from jaxlik.solvers.quick.sums import Sums
+from jaxlik.solvers.quick.precision import may_divide_by_zero, rounding_error
 from jaxlik.solvers.quick.tables import Exposure, rows_to_tabulate, tabulate
 from jaxlik.tracing.compiler import sized_jit
 
 _BLOCK_ROWS = 2048
 _MOST_FREE = 300
-_PROBES = 6
 # Rounding errors of the float32 score, in standard errors, up to which float32 may take every
 # step, and every step but the last.
 _ENOUGH_ALONE, _ENOUGH_WITH_POLISH = 1.5e-5, 1e-4
@@ -44,31 +43,6 @@ def _shared(centred: Centred, frame: Frame, columns: tuple[Array, ...]) -> Parts
         return jax.tree.map(lambda x: x[None], centred.parts(frame, columns, own=False))
     split = tuple(_in_blocks(column, centred.blocks) for column in columns)
     return lax.map(lambda block: centred.parts(frame, block, own=False), split)
-
-
-@sized_jit
-def _probe_scores(centred: Centred, prepared: Prepared, v: Array) -> Array:
-    lanes, inputs = v.shape[1], prepared.inputs
-    own = (inputs.columns[k] for k in centred.varying)
-    varying = tuple(jnp.broadcast_to(column, (lanes, *column.shape)) for column in own)
-    weights = None
-    if centred.blocks > 1 and inputs.weights is None:
-        weights = jnp.ones((lanes, next(len(column) for column in inputs.columns if column.ndim)))
-    return Sums(centred, prepared.frame, prepared.shared, inputs, varying, weights, lanes).score(v)
-
-
-def _rounding_error(problem: Problem, centred: Centred, prepared: Prepared) -> float:
-    """The root mean square error of float32 scores, about as far out as replicates go."""
-    frame = prepared.frame
-    v = 1.5 * np.random.default_rng(0).standard_normal((len(frame.centre), _PROBES), np.float32)
-    exact = problem.objective()(frame.centre + v.T @ frame.basis.T, np.zeros(_PROBES, int))
-    with np.errstate(all="ignore"):
-        scores = exact.score @ frame.basis
-        errors = np.linalg.norm(np.asarray(_probe_scores(centred, prepared, v)).T - scores, axis=1)
-        # A probe that meets far steeper slopes than any optimum has has larger errors in step.
-        steepness = np.maximum(1, np.linalg.norm(scores, axis=1) / np.linalg.norm(2 * v, axis=0))
-        inside = np.isfinite(exact.value + steepness)
-        return float(np.sqrt(np.sum((errors / steepness)[inside] ** 2) / inside.sum()))
 
 
 def plan(
@@ -102,7 +76,9 @@ def plan(
     frame = Frame(centre, basis, problem.anchor)
     prepared = Prepared(frame, problem.inputs, _shared(centred, frame, columns))
 
-    error = _rounding_error(problem, centred, prepared) if centred.single else 0.0
+    error = rounding_error(problem, centred, prepared) if centred.single else 0.0
+    if centred.single and error <= _ENOUGH_ALONE and may_divide_by_zero(centred, prepared):
+        error = _ENOUGH_WITH_POLISH
     polish = _ENOUGH_ALONE < error <= _ENOUGH_WITH_POLISH
     if centred.single and (wanted != "estimates" or not error <= _ENOUGH_ALONE):
         precise = _shared(replace(centred, single=False), frame, columns)

@@ -70,7 +70,7 @@ def converge(
         step = jnp.where(accepted, step, now.step)
         squared = total(step * score)
         is_quick = squared < 0.02 * slope
-        is_close = squared < jnp.where(is_quick, tolerance, 0.2 * tolerance) ** 2
+        is_close = squared < jnp.where(is_quick, tolerance, 0.3 * tolerance) ** 2
         # Upward curvature may mean several maxima, among which only the safeguarded loop chooses.
         is_sound = ~(curvature <= 0) & (squared >= 0) & is_tame(inverse)
         return Iterate(
@@ -87,7 +87,7 @@ def converge(
     step = times(inverse, score)
     squared = total(step * score)
     is_sound = is_tame(inverse) & jnp.isfinite(squared)
-    is_close = squared < (0.2 * tolerance) ** 2
+    is_close = squared < (0.3 * tolerance) ** 2
     first = Iterate(
         jnp.zeros_like(score),
         score,
