@@ -136,10 +136,10 @@ class Fitter:
                 return fitted[-1]
         if fitted:
             return fitted[0]
-        index, error = errors[0]
+        index, first = errors[0]
         if self.has_gap(self.data_sets.data(EXAMPLE_WORDS, index), self.data_sets.varying):
             self.data_sets.on_gap(EXAMPLE_WORDS, index)
-        raise error
+        raise first
 
     @property
     def example(self) -> Fit:

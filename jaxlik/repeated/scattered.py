@@ -42,7 +42,7 @@ class _Climb(NamedTuple):
     is_probing: Array
     is_active: Array
     is_vouched: Array
-    count: Array
+    trials: Array
 
 
 def _diagonal(matrices: Array) -> Array:
@@ -78,7 +78,7 @@ def _advance(evaluate: Any, now: _Climb) -> _Climb:
         is_close,
         is_active & jnp.isfinite(local.value),
         now.is_vouched | holds,
-        now.count + 1,
+        now.trials + 1,
     )
 
 
@@ -96,7 +96,7 @@ def _climb(
     zero = jnp.zeros_like(starts)
     nowhere = Local(jnp.full(lanes, -jnp.inf, float), zero, jnp.zeros((size, size, lanes)))
     last = lax.while_loop(
-        lambda now: (now.is_active.sum() > stragglers) & (now.count < _MOST_TRIALS),
+        lambda now: (now.is_active.sum() > stragglers) & (now.trials < _MOST_TRIALS),
         partial(_advance, evaluate),
         _Climb(starts, nowhere, jnp.zeros(lanes), zero, no, ~no, no, jnp.array(0)),
     )

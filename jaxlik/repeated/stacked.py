@@ -34,7 +34,7 @@ def _stack(value: Any, path: Path) -> np.ndarray:
     if (frame := as_frame(value)) is not None:
         value = frame.to_numpy()
     elif isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     column = read_column(value, name)
     if column.is_text or not column.values.ndim or not len(column.values):
         raise InputError(

@@ -191,4 +191,5 @@ def calibrate(
     table = table[[*first, *table.columns.drop(first)]].iloc[by_parameter].reset_index(drop=True)
     parts = {field.name: getattr(found, field.name) for field in fields(found)}
     origins = tuple(found._origins[row] for row in by_parameter)
-    return Calibration(**parts | {"_table": table, "_origins": origins})
+    parts.update(_table=table, _origins=origins)
+    return Calibration(**parts)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-import jaxlik
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inference.covariance import require_trust
@@ -17,9 +16,9 @@ from jaxlik.model import Model
 from jaxlik.repeated.fitter import checked_options
 from jaxlik.repeated.job import Fields, Fitted, Summary
 from jaxlik.repeated.summaries import Estimates, Profiled, analysis_seed
+from jaxlik.resampling.bootstrap import METHODS, bootstrap
 from jaxlik.solvers.status import is_converged
 
-_BOOTSTRAP_INTERVALS = ("bca", "percentile", "basic", "normal", "studentized")
 _BOOTSTRAP_OPTIONS = ("n_resamples", "kind", "strata", "block_length")
 _N_RESAMPLES = 999
 
@@ -58,7 +57,7 @@ class _Bootstrapped:
         return *self.base.identity, self.interval, self.level, *options
 
     def limits(self, fit: Fit, seed: Any) -> Fields:
-        result = jaxlik.bootstrap(fit, of=self.of, seed=seed, progress=False, **self.options)
+        result = bootstrap(fit, of=self.of, seed=seed, progress=False, **self.options)
         lower, upper = result.confint(self.level, self.interval).to_numpy().T
         return {"se": result.table()["se"].to_numpy(), "lower": lower, "upper": upper}
 
@@ -129,9 +128,9 @@ def estimator(model: Model, interval: str = "wald", of: Any = None, **options: A
     Raises:
         InputError: If the model, the interval or an option cannot be used.
     """
-    choice("interval", interval, ("wald", "sandwich", "profile", *_BOOTSTRAP_INTERVALS))
+    choice("interval", interval, ("wald", "sandwich", "profile", *METHODS))
     nested = {name: options.pop(name) for name in _BOOTSTRAP_OPTIONS if name in options}
-    if interval in _BOOTSTRAP_INTERVALS:
+    if interval in METHODS:
         nested.setdefault("n_resamples", _N_RESAMPLES)
     elif nested:
         raise InputError(

@@ -27,15 +27,15 @@ _UNKNOWN = (np.nan, np.nan)
 
 
 class Mean(NamedTuple):
-    """An average over `count` of the data sets, and their deviations from it; zero for the rest."""
+    """An average over `size` of the data sets, and their deviations from it; zero for the rest."""
 
     value: np.float64
-    count: np.float64
+    size: np.float64
     deviations: np.ndarray
 
     def covariance(self, other: "Mean") -> float:
         """The Monte Carlo covariance of two averages."""
-        scale = np.sqrt(self.count * (self.count - 1) * other.count * (other.count - 1))
+        scale = np.sqrt(self.size * (self.size - 1) * other.size * (other.size - 1))
         return np.einsum("i,i", self.deviations, other.deviations) / scale
 
     @property
@@ -105,7 +105,7 @@ def measure(
     mean, mse = _mean(estimate.copy(), converged), squared_error(estimate, converged, truth)
     bias, error = mean.value - truth, mean.error
     squares = np.square(mean.deviations, out=mean.deviations)
-    variance = _mean(np.multiply(squares, mean.count / (mean.count - 1), out=squares), converged)
+    variance = _mean(np.multiply(squares, mean.size / (mean.size - 1), out=squares), converged)
     found: dict[str, Measured] = {
         "mean": (mean.value, error),
         "bias": (bias, error),

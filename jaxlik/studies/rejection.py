@@ -167,7 +167,9 @@ class Power(Simulations):
         return Report("Simulated power", self._facts(), shown, self._notes())
 
 
-def parts_of(found: Sequence[Fields], data_sets: Sequence[Generated], seed: Any) -> tuple[Any, ...]:
+def parts_of(
+    found: Sequence[Fields], data_sets: Sequence[Generated], seed: Any
+) -> tuple[Any, Any, Any, Any, Any, Any, Any]:
     """The fields of a `Power` that come before its table."""
     codes = np.concatenate([fields["status"] for fields in found])
     blocks = [{k: values for k, values in fields.items() if k != "status"} for fields in found]

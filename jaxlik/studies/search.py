@@ -35,14 +35,14 @@ _DECISIVE = 4  # standard errors
 
 
 class Trial(NamedTuple):
-    """The share of `count` data sets in which the test rejected."""
+    """The share of `size` data sets in which the test rejected."""
 
     power: float
-    count: int
+    size: int
 
     @property
     def probit(self) -> float:
-        return NormalDist().inv_cdf((self.power * self.count + 0.5) / (self.count + 1))
+        return NormalDist().inv_cdf((self.power * self.size + 0.5) / (self.size + 1))
 
 
 def _root(trials: Mapping[int, Trial], aim: float, alpha: float) -> float:
@@ -115,7 +115,7 @@ def find(
         ends = [trials[k].power for k in (lacking, enough) if k in trials]
         is_blurred = len(ends) == 2 and all(abs(each - target) < 3 * error for each in ends)
         if is_close or enough - lacking <= max(1, is_blurred * blur * enough):
-            if trials[enough].count == count:
+            if trials[enough].size == count:
                 return enough
             n = enough
             continue

@@ -112,7 +112,7 @@ class Outcome:
             if "lower" in fields:
                 if failures["n_failed"] and not self.by_likelihood:
                     fields["lower"] = np.where(converged, fields["lower"], np.nan)
-                absent = np.count_nonzero(converged & ~(fields["lower"] <= fields["upper"]))
+                absent = int(np.count_nonzero(converged & ~(fields["lower"] <= fields["upper"])))
             measures = measure(fields, converged, truth, references.get(identity))
             yield {
                 "parameter": name,

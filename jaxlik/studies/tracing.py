@@ -74,7 +74,7 @@ def _attempt(
     static: tuple[tuple[str, Snapshot], ...],
     moving: tuple[tuple[str, tuple[int, ...]], ...],
 ) -> Traced:
-    names, forms = tuple(name for name, _ in moving), []
+    names, forms = tuple(name for name, _ in moving), list[Any]()
 
     def call(key: Array, *arrays: Array) -> tuple[Array, ...]:
         values = {name: held.function for name, held in static}

@@ -50,6 +50,8 @@ def test_tables_hold_the_distribution_function(name):
     case = make(*settings)
     problem = case.model._at(np.array(case.params, float), case.data(5))
     tables = simulator(problem, problem.anchor).arrays
+    used = slice(tables.count[0])  # the rest is padding
+    tables = tables._replace(aliases=tables.aliases[used], shape=tables.shape[used])
     stays, alias = (tables.aliases >> 28) / 2**36, (tables.aliases & (2**28 - 1)).astype(int)
     mass = (stays + np.bincount(alias, 1 - stays, len(alias))) / len(alias)
     u, shape = 0.37, tables.shape.T
