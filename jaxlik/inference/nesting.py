@@ -35,7 +35,8 @@ def _difference(a: Table, b: Table) -> str:
     """What shows that two tables are different data, if anything does."""
     if a.n_rows != b.n_rows:
         return f"one has {a.n_rows:,} rows and the other {b.n_rows:,}"
-    if a.source_sizes == b.source_sizes and not all(map(np.array_equal, a.kept, b.kept)):
+    kept: Any = zip(a.kept, b.kept, strict=False)
+    if a.source_sizes == b.source_sizes and not all(np.array_equal(*pair) for pair in kept):
         return "they drop different rows"
     weights = (np.ones(t.n_rows) if t.weights is None else t.weights for t in (a, b))
     if not _same(*weights):

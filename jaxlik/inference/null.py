@@ -9,16 +9,17 @@ from jaxlik.errors import InputError
 from jaxlik.inference.delta import gradients
 from jaxlik.inference.derived import Derived
 from jaxlik.inference.directions import has_maximum
-from jaxlik.inference.matrices import transform
+from jaxlik.inference.matrices import outer, transform
 from jaxlik.inference.penalty import STIFFNESS, Gauge, Pull, footholds, spreads
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.quadratic import dot
-from jaxlik.solvers.status import BOUNDARY, CONVERGED, STALLED
+from jaxlik.solvers.status import BOUNDARY, CONVERGED, STALLED, UNIDENTIFIED
 from jaxlik.solvers.verdict import Solution
 
 _ROUNDS = 30
 _MET = 1e-7  # in standard errors
+_FLAT = 1e-5  # a change in the log-likelihood, over a step as long as the point itself
 
 
 class Restricted(NamedTuple):
@@ -89,6 +90,20 @@ def independent_restrictions(problem: Problem, jacobians: np.ndarray) -> int:
     return int(np.linalg.matrix_rank(slopes, tol=1e-10).max()) if slopes.size else 0
 
 
+def _accept_ridges(pull: Pull, found: Solution) -> None:
+    """Take a stall for a ridge where nothing slopes or curves upward beyond rounding error.
+
+    A restriction that frees a parameter of any effect leaves its curvature to rounding alone.
+    """
+    for lane in np.flatnonzero(found.status == STALLED):
+        _, (score,), (information,) = pull(found.point[[lane]], np.array([lane]))
+        reach = 1 + np.abs(found.point[lane])
+        bend = information * outer(reach, reach)
+        is_level = np.isfinite(bend).all() and np.abs(score) @ reach < _FLAT
+        if is_level and abs(np.linalg.eigvalsh(bend)[0]) < _FLAT:
+            found.status[lane], found.supremum[lane] = UNIDENTIFIED, found.value[lane]
+
+
 @np.errstate(all="ignore")
 def enforce(
     problem: Problem,
@@ -118,9 +133,9 @@ def enforce(
         stiffness = STIFFNESS * (10 if attempt else 1) / scale**2
         targets = values + force / stiffness
         pulled = np.broadcast_to(entries, scale.shape)
-        found, readings, value = Pull(objective, gauge, lanes, pulled, targets, stiffness).settle(
-            points
-        )
+        pull = Pull(objective, gauge, lanes, pulled, targets, stiffness)
+        found, readings, value = pull.settle(points)
+        _accept_ridges(pull, found)
         force, gaps = stiffness * (targets - readings), readings - values
         scale = np.maximum(scales(found.point), 1e-30 * first)
         is_met = (np.abs(gaps) < _MET * scale).all(axis=1)

@@ -106,9 +106,8 @@ class Pull:
     targets: np.ndarray
     stiffness: np.ndarray
 
-    @property
-    def rows(self) -> int:
-        return self.objective.rows
+    def __post_init__(self) -> None:
+        self.rows: int = self.objective.rows
 
     def __call__(self, points: np.ndarray, own: np.ndarray) -> Local:
         value, score, information = self.objective(points, self.lanes[own])

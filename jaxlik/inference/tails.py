@@ -1,7 +1,7 @@
 """P-values from replicates of a statistic under the null."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class Tails(NamedTuple):
         rows = max(1, _CHUNK_CELLS // len(self.observed))
         return (self.replicates[k : k + rows] for k in range(0, len(self.replicates), rows))
 
-    def _share(self, hits: np.ndarray) -> np.ndarray:
+    def _share(self, hits: Any) -> np.ndarray:
         count = len(self.replicates)
         return np.maximum(hits, 1) / count if self.exact else (hits + 1) / (count + 1)
 
@@ -48,7 +48,7 @@ class Tails(NamedTuple):
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and SD of the finite values. The observed one counts like any other."""
 
-        def mean(function: np.ufunc, centre: np.ndarray | float) -> np.ndarray:
+        def mean(function: np.ufunc, centre: np.ndarray | float) -> Any:
             chunks = (*self._chunks(), *([] if self.exact else [self.observed[None]]))
             total = sum(function(x - centre).sum(axis=0, where=np.isfinite(x)) for x in chunks)
             return total / sum(np.isfinite(x).sum(axis=0) for x in chunks)

@@ -107,5 +107,5 @@ def ecdf(
         ax.plot(grid, np.asarray(cdf(grid)), "--", color=ACCENT, linewidth=1.2, label="reference")
     ax.set_ylim(-0.02, 1.02)
     ax.margins(x=0)
-    name = (tables[0].paths[0] or [getattr(samples[0], "name", None) or "value"])[-1]
-    return finish(ax, plain(name), "cumulative probability")
+    quantity = (tables[0].paths[0] or [getattr(samples[0], "name", None) or "value"])[-1]
+    return finish(ax, plain(quantity), "cumulative probability")

@@ -127,7 +127,7 @@ def surface(
     box = _box(plane, iterates)
     for column, (name, given) in enumerate({"xlim": xlim, "ylim": ylim}.items()):
         box[:, column] = checked_range(name, box[:, column] if given is None else given)
-    mesh = np.meshgrid(*np.linspace(*box, _SIDE).T)
+    mesh = np.meshgrid(*np.linspace(box[0], box[1], _SIDE).T)
     grid = np.stack(mesh, axis=-1).reshape(-1, 2)
     with np.errstate(all="ignore"):
         heights = plane(grid)[0] if plane.is_whole else _profiled(plane, box, grid)
@@ -155,4 +155,5 @@ def surface(
         ax.plot(*iterates.T, "o-", color=ACCENT, markersize=4, linewidth=1, label="iterates")
     top = [*plane.centre, fit.loglik][: 2 + in_depth]
     ax.plot(*top, "*", color="w", markeredgecolor="k", markersize=12, label="estimate")
-    return finish(ax, *(plain(fit.names[entry]) for entry in plane.entries))
+    xlabel, ylabel = (plain(fit.names[entry]) for entry in plane.entries)
+    return finish(ax, xlabel, ylabel)

@@ -116,7 +116,8 @@ class StatisticJob:
 
     def stages(self) -> list[Stage]:
         most = 1 << (self.count // _LEAST_BATCHES // 2).bit_length()
-        lanes = lanes_for(self.lane_bytes // _TILING, least=self._tile, most=min(most, 2**14))
+        least = lanes_for(self.lane_bytes // 2)  # or calling a batch would cost more than it does
+        lanes = lanes_for(self.lane_bytes // _TILING, least=least, most=min(most, 2**14))
         return [Stage(self._run, lanes, self.lane_bytes)]
 
     def fingerprint(self) -> Mapping[str, str]:

@@ -1,6 +1,6 @@
 """Rearranged data sets: samples split again, columns shuffled, or signs flipped."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import getitem
@@ -69,7 +69,8 @@ class _Splits(DataSets):
 
 def _unread_rows(table: Table, rows: np.ndarray) -> dict[Path, np.ndarray]:
     """The other columns that all samples have, so that a row moves as a whole."""
-    data, paths, moved = table.rebuild(), set(table.source.paths()), {}
+    data, paths = table.rebuild(), set(table.source.paths())
+    moved: dict[Path, np.ndarray] = {}
     for name in {path[1:] for path in paths - set(table.paths)}:
         own = [(sample, *name) for sample in range(len(table.sizes))]
         if paths.issuperset(own):
@@ -80,7 +81,7 @@ def _unread_rows(table: Table, rows: np.ndarray) -> dict[Path, np.ndarray]:
     return moved
 
 
-Masked = Mapping[Path, tuple[np.ndarray, np.ndarray | None]]
+Masked = dict[Path, tuple[np.ndarray, np.ndarray | None]]
 
 
 def masked(table: Table, cells: Cells) -> Masked:

@@ -118,7 +118,7 @@ class Comparison:
     def _ratios(self, solutions: Sequence[Solution], inputs: Sequence[Inputs]) -> dict[str, Any]:
         full = solutions[0]
         if self.is_null_fixed:
-            height, status = self.under_null.supremum, CONVERGED
+            height, status = self.under_null.supremum, np.full(len(full), CONVERGED)
         else:
             under = solutions[-1]
             if self.restriction is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, reduce
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -37,7 +38,8 @@ def _known(graph: Graph, node: Node, operands: list[Array]) -> Sequence[Array]:
         return [jnp.where(is_marked, _MARKED, meet(a > _ZERO, b > _ZERO))]
     if not node.elementwise:
         operands = [x.max(initial=_ZERO) for x in operands]
-    worst = reduce(jnp.maximum, operands, _ZERO if node.op in _KEEPING_ZERO else _FREE)
+    least: Any = _ZERO if node.op in _KEEPING_ZERO else _FREE
+    worst = reduce(jnp.maximum, operands, least)
     if node.op == "mul":
         worst = jnp.where(operands[0] * operands[1] == _ZERO, _ZERO, worst)
     return [jnp.broadcast_to(jnp.asarray(worst, float), shape) for shape in shapes]

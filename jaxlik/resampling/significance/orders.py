@@ -62,7 +62,7 @@ class ListedOrder:
             own_rank = jnp.floor((index + 0.5) / here.stride) % here.total
             rank = jnp.where(here.is_first, own_rank, state[0])
             total = jnp.where(here.is_first, here.total, state[1])
-            nexts, ways, member, is_open = [], total, 0.0, jnp.array(True)
+            nexts, ways, member, is_open = [], total, jnp.zeros(()), jnp.array(True)
             for label in labels:
                 following = jnp.where(here.is_first, here.firsts[label], state[2][label])
                 share = jnp.round(total * (here.ends[label] - following) / here.left)

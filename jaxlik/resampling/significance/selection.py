@@ -52,7 +52,8 @@ def select(table: Table, given: Any, argument: str, role: str) -> Cells:
     names = given if is_several else [given]
     if given is False or not names or not all(map(_is_name, names)):
         raise InputError(f"{argument} must name a column or list several, but is {given!r:.60}.")
-    columns, cells = dict(zip(table.paths, table.columns, strict=True)), {}
+    columns = dict(zip(table.paths, table.columns, strict=True))
+    cells: Cells = {}
     for name in names:
         if not (matches := _matches(table, name)):
             raise _no_such_column(table.source, name, argument)
