@@ -61,9 +61,11 @@ def converge(
         accepted = now.active & (curvature < 4 * slope)
         old_step = times(now.inverse, new_score)
         mapped = now.step - old_step
-        weight = jnp.where(accepted, 1 / curvature, 0)
+        # Over a very short step, the change in the score may be mostly rounding.
+        learns = accepted & (slope > (10 * tolerance) ** 2)
+        weight = jnp.where(learns, 1 / curvature, 0)
         half = weight * (0.5 * (1 + weight * total(change * mapped)) * move - mapped)
-        half = jnp.where(accepted, half, 0)
+        half = jnp.where(learns, half, 0)
         inverse = now.inverse + half[:, None] * move + move[:, None] * half
         score = jnp.where(accepted, new_score, now.score)
         step = old_step + half * total(move * score) + move * total(half * score)
