@@ -20,7 +20,7 @@ _BLOCK_ROWS = 2048
 _MOST_FREE = 300
 # Rounding errors of the float32 score, in standard errors, up to which float32 may take every
 # step, and every step but the last.
-_ENOUGH_ALONE, _ENOUGH_WITH_POLISH = 1.5e-5, 6e-5
+_ENOUGH_ALONE, _ENOUGH_WITH_POLISH = 1.5e-5, 1e-4
 
 
 def _whitening(information: np.ndarray) -> np.ndarray | None:
