@@ -13,10 +13,11 @@ from jaxlik.likelihood.function import Inputs
 from jaxlik.solvers.quick.algebra import invert, times, total
 from jaxlik.solvers.quick.centred import Centred, Frame, Parts
 from jaxlik.solvers.quick.secant import converge, is_tame
-from jaxlik.solvers.quick.sums import Sums
+from jaxlik.solvers.quick.sums import Sums, own_parts
 
 # Estimated distances, in standard errors, from which one more step is taken unchecked.
 _SECANT_DISTANCE = 1e-4
+_POLISH_DISTANCE = 1.5e-4
 _NEWTON_DISTANCE = 1e-3
 _ROUGH_DISTANCE = 3e-4  # in float32, when a step in float64 is still to come
 
@@ -117,7 +118,8 @@ class Quick:
         stragglers: Array,
     ) -> Outcome:
         """Refit lanes that have their own `varying` columns, or weights, or both."""
-        frame, data = prepared.frame, (prepared.inputs, varying, weights, lanes)
+        frame, inputs = prepared.frame, prepared.inputs
+        data = inputs, own_parts(self.centred, frame, inputs, varying), weights, lanes
         precise = sums = Sums(self.centred, frame, prepared.shared, *data)
         if prepared.precise is not None:
             precise = Sums(replace(self.centred, single=False), frame, prepared.precise, *data)
@@ -131,7 +133,7 @@ class Quick:
             )
             v = v.astype(float)
         if len(zero) and (self.polish or self.wanted == "information"):
-            limit, score = 2 * _SECANT_DISTANCE, precise.score(v)
+            limit, score = _POLISH_DISTANCE, precise.score(v)
             if self.wanted == "information":
                 information = precise.information(v)
                 limit, inverse = _NEWTON_DISTANCE, invert(information)

@@ -153,8 +153,9 @@ class Centred:
         """How many numbers the derivatives of all the rows take."""
         return self.blocks * self.width * self.likelihood.coordinates.size
 
-    def _rounded(self, values: Sequence[Array]) -> tuple[Array, ...]:
-        return tuple(map(to_single, values) if self.single else values)
+    def rounded(self, tree: Any) -> Any:
+        """These arrays in the precision of the repeated part."""
+        return jax.tree.map(to_single, tree) if self.single else tree
 
     def theta(self, v: Array, frame: Frame) -> Array:
         return self.likelihood.coordinates.constrain(frame.point(v), frame.anchor, jnp)
@@ -186,7 +187,7 @@ class Centred:
         moves = jnp.vstack([jax.vmap(to_theta)(jnp.eye(size)), np.eye(len(theta))[self._curved]])
         bases, change = jax.linearize(predictors, theta)
         values, slopes = graph.compute(known, self._hoisted(own)), jax.vmap(change)(moves)
-        return Parts(*map(self._rounded, (values, bases, slopes)))
+        return self.rounded(Parts(tuple(values), tuple(bases), tuple(slopes)))
 
     @cached_property
     def _only_summed(self) -> set[int]:
@@ -236,7 +237,7 @@ class Centred:
             centre, slope = jax.jvp(partial(self.theta, frame=frame), (jnp.zeros_like(v),), (v,))
             v = jnp.concatenate([v, (theta - centre - slope)[self._curved].astype(v.dtype)])
         predictors = (base + jnp.matmul(v, slopes, precision="highest") for base, slopes in lines)
-        return self._rounded([theta])[0], tuple(predictors)
+        return self.rounded(theta), tuple(predictors)
 
     def _rest(
         self,
@@ -259,7 +260,7 @@ class Centred:
                 operands = [spread(x, shape) if v in self._moving else x for x, v in pairs]
             return graph.apply_single(node, operands) if self.single else apply(node, operands)
 
-        return self._rounded(graph.compute(known, graph.outputs, run))[0]
+        return self.rounded(graph.compute(known, graph.outputs, run)[0])
 
     def terms(
         self,
@@ -274,9 +275,12 @@ class Centred:
         """
         return self._rest(*self._arguments(v, frame, parts), parts, finite_only)
 
-    def score(self, v: Array, frame: Frame, parts: Parts, weights: Array | None) -> Array:
-        """The gradient in v of the weighted sum of the terms."""
-        (theta, predictors), to_v = jax.vjp(lambda v: self._arguments(v, frame, parts), v)
+    def score(
+        self, v: Array, frame: Frame, parts: Parts, weights: Array | None, predictors: Any = None
+    ) -> Array:
+        """The gradient in v of the weighted sum of the terms. `predictors` may be given, at v."""
+        (theta, own), to_v = jax.vjp(lambda v: self._arguments(v, frame, parts), v)
+        predictors = own if predictors is None else predictors
         terms, pull_back = jax.vjp(partial(self._rest, parts=parts), theta, predictors)
         weights = jnp.ones_like(terms) if weights is None else weights
         by_theta, by_predictors = pull_back(weights)
@@ -292,4 +296,12 @@ class Centred:
 
     def information(self, v: Array, frame: Frame, parts: Parts, weights: Array | None) -> Array:
         """Minus the Hessian in v of that sum."""
-        return -jax.jacfwd(self.score)(v, frame, parts, weights)
+        if len(self._curved):
+            return -jax.jacfwd(self.score)(v, frame, parts, weights)
+
+        # The slopes are the predictors' derivatives already, which saves a matrix product.
+        def score(v: Array, predictors: Any) -> Array:
+            return self.score(v, frame, parts, weights, predictors)
+
+        here, axes = (v, self._arguments(v, frame, parts)[1]), jnp.eye(len(v), dtype=v.dtype)
+        return -jax.vmap(lambda *move: jax.jvp(score, here, move)[1])(axes, parts.slopes)

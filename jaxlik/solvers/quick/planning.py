@@ -12,15 +12,12 @@ from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.quadratic import FLAT
 from jaxlik.solvers.quick.batch import Prepared, Quick, Wanted
 from jaxlik.solvers.quick.centred import Centred, Frame, Parts
-from jaxlik.solvers.quick.precision import may_divide_by_zero, rounding_error
+from jaxlik.solvers.quick.precision import precision_needed
 from jaxlik.solvers.quick.tables import Exposure, rows_to_tabulate, tabulate
 from jaxlik.tracing.compiler import sized_jit
 
 _BLOCK_ROWS = 2048
 _MOST_FREE = 300
-# Rounding errors of the float32 score, in standard errors, up to which float32 may take every
-# step, and every step but the last.
-_ENOUGH_ALONE, _ENOUGH_WITH_POLISH = 1.5e-5, 1e-4
 
 
 def _whitening(information: np.ndarray) -> np.ndarray | None:
@@ -76,16 +73,14 @@ def plan(
     frame = Frame(centre, basis, problem.anchor)
     prepared = Prepared(frame, problem.inputs, _shared(centred, frame, columns))
 
-    error = rounding_error(problem, centred, prepared) if centred.single else 0.0
-    if centred.single and error <= _ENOUGH_ALONE and may_divide_by_zero(centred, prepared):
-        error = _ENOUGH_WITH_POLISH
-    polish = _ENOUGH_ALONE < error <= _ENOUGH_WITH_POLISH
-    if centred.single and (wanted != "estimates" or not error <= _ENOUGH_ALONE):
+    precision = precision_needed(problem, centred, prepared) if centred.single else None
+    polish = precision == "polish"
+    if precision == "double":
+        centred = replace(centred, single=False)
+        prepared = prepared._replace(shared=_shared(centred, frame, columns))
+    elif centred.single and (polish or wanted != "estimates"):
         precise = _shared(replace(centred, single=False), frame, columns)
-        if error <= _ENOUGH_WITH_POLISH:
-            prepared = prepared._replace(precise=precise)
-        else:
-            centred, prepared = replace(centred, single=False), prepared._replace(shared=precise)
+        prepared = prepared._replace(precise=precise)
 
     rows = None if exposure is None else rows_to_tabulate(problem, centred, prepared, exposure)
     if rows is not None and len(rows):

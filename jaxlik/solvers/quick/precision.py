@@ -1,5 +1,7 @@
 """Measuring whether float32 is fine enough for a model, wherever its replicates may land."""
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax import Array
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.quick.batch import Prepared
 from jaxlik.solvers.quick.centred import Centred, Frame
-from jaxlik.solvers.quick.sums import Sums
+from jaxlik.solvers.quick.sums import Sums, own_parts
 from jaxlik.tracing.compiler import sized_jit
 
 _NEAR_PROBES = 6
@@ -17,6 +19,11 @@ _MOST_FAR_ENTRIES = 8
 _FAR, _BEYOND_REACH = 4.0, 6.0
 # A far probe stands for the worst replicate, and so may have this many times the typical error.
 _FAR_ALLOWANCE = 3.0
+_FLAT_SIDE = 0.5  # of the slope that a quadratic would have at a far probe
+# Typical rounding errors of a float32 score, in standard errors.
+_ENOUGH_ALONE, _ENOUGH_WITH_POLISH = 1.5e-5, 1e-4
+
+Precision = Literal["single", "polish", "double"]
 
 
 @sized_jit
@@ -27,7 +34,8 @@ def _scores(centred: Centred, prepared: Prepared, v: Array) -> Array:
     weights = None
     if centred.blocks > 1 and inputs.weights is None:
         weights = jnp.ones((lanes, next(len(column) for column in inputs.columns if column.ndim)))
-    return Sums(centred, prepared.frame, prepared.shared, inputs, varying, weights, lanes).score(v)
+    parts = own_parts(centred, prepared.frame, inputs, varying)
+    return Sums(centred, prepared.frame, prepared.shared, inputs, parts, weights, lanes).score(v)
 
 
 def _probes(problem: Problem, centred: Centred, frame: Frame) -> np.ndarray:
@@ -39,24 +47,9 @@ def _probes(problem: Problem, centred: Centred, frame: Frame) -> np.ndarray:
     return np.vstack([near, far, -far]).astype(np.float32)
 
 
-@np.errstate(all="ignore")
-def rounding_error(problem: Problem, centred: Centred, prepared: Prepared) -> float:
-    """The typical error of a float32 score, in standard errors."""
-    frame = prepared.frame
-    v = _probes(problem, centred, frame)
-    exact = problem.objective()(frame.centre + v @ frame.basis.T, np.zeros(len(v), int))
-    scores = exact.score @ frame.basis
-    errors = np.linalg.norm(np.asarray(_scores(centred, prepared, v.T)).T - scores, axis=1)
-    curvature = np.linalg.norm(scores, axis=1) / np.linalg.norm(v, axis=1)
-    # A probe that meets far steeper slopes than any optimum has has larger errors in step.
-    errors /= np.maximum(1, curvature / 2) * np.sqrt(np.clip(curvature, 0.1, 1))
-    inside, is_near = np.isfinite(exact.value + curvature), np.arange(len(v)) < _NEAR_PROBES
-    typical = np.sqrt(np.sum(errors[inside & is_near] ** 2) / np.sum(inside & is_near))
-    return float(np.max(errors[inside & ~is_near] / _FAR_ALLOWANCE, initial=typical))
-
-
 @sized_jit
 def _nearest_pole(centred: Centred, frame: Frame, columns: tuple[Array, ...]) -> Array:
+    """The distance, in standard errors, to where a divisor vanishes."""
     graph = centred.graph
     pairs = zip(graph.inputs[1:], columns, strict=True)
     known = {value: x[: graph.shape(value)[0]] if x.ndim else x for value, x in pairs}
@@ -69,11 +62,26 @@ def _nearest_pole(centred: Centred, frame: Frame, columns: tuple[Array, ...]) ->
     return jnp.nanmin(jnp.abs(divisors(zero)) / jnp.linalg.norm(jax.jacfwd(divisors)(zero), axis=1))
 
 
-def may_divide_by_zero(centred: Centred, prepared: Prepared) -> bool:
-    """Whether a replicate may land where a divisor vanishes, as an extreme-value shape can.
-
-    Rounding errors are large in a thin layer around such a point, which probes would miss.
-    """
-    if not centred.divisors:
-        return False
-    return bool(_nearest_pole(centred, prepared.frame, prepared.inputs.columns) < _BEYOND_REACH)
+@np.errstate(all="ignore")
+def precision_needed(problem: Problem, centred: Centred, prepared: Prepared) -> Precision:
+    """Whether float32 may take every step, every step but the last, or none."""
+    frame = prepared.frame
+    v = _probes(problem, centred, frame)
+    exact = problem.objective()(frame.centre + v @ frame.basis.T, np.zeros(len(v), int))
+    scores = exact.score @ frame.basis
+    errors = np.linalg.norm(np.asarray(_scores(centred, prepared, v.T)).T - scores, axis=1)
+    curvature = np.linalg.norm(scores, axis=1) / np.linalg.norm(v, axis=1)
+    # A probe that meets far steeper slopes than any optimum has has larger errors in step.
+    errors /= np.maximum(1, curvature / 2) * np.sqrt(np.clip(curvature, 0.1, 1))
+    inside, is_near = np.isfinite(exact.value + curvature), np.arange(len(v)) < _NEAR_PROBES
+    near, far = inside & is_near, inside & ~is_near
+    typical = np.sqrt(np.sum(errors[near] ** 2) / near.sum())
+    error = np.max(errors[far] / _FAR_ALLOWANCE, initial=typical)
+    if not error <= _ENOUGH_ALONE:
+        return "polish" if error <= _ENOUGH_WITH_POLISH else "double"
+    # Probes would miss the large errors far out on a flat side, as of a dispersion, and those in
+    # the thin layer where a divisor vanishes, as an extreme-value shape can.
+    has_flat_side = (np.vecdot(scores, -v) < _FLAT_SIDE * _FAR**2)[far].any()
+    columns = prepared.inputs.columns
+    has_pole = centred.divisors and _nearest_pole(centred, frame, columns) < _BEYOND_REACH
+    return "polish" if has_flat_side or has_pole else "single"

@@ -2,15 +2,30 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlik.lanes import unfused
 from jaxlik.likelihood.function import Inputs
 from jaxlik.solvers.quick.algebra import total
 from jaxlik.solvers.quick.centred import Centred, Frame, Parts
+
+
+def own_parts(centred: Centred, frame: Frame, inputs: Inputs, varying: tuple[Array, ...]) -> Parts:
+    """What is worked out once for each lane from its own columns, in float64."""
+
+    def lane(columns: tuple[Array, ...]) -> Parts:
+        replaced = dict(zip(centred.varying, columns, strict=True))
+        merged = [replaced.get(k, usual) for k, usual in enumerate(inputs.columns)]
+        return replace(centred, single=False).parts(frame, merged, own=True)
+
+    parts = jax.vmap(lane)(varying) if varying else Parts()
+    # Left to itself, XLA transposes the slopes anew for each of their uses.
+    return parts._replace(slopes=tuple(unfused(lambda x=x: x) for x in parts.slopes))
 
 
 class Sums:
@@ -20,7 +35,7 @@ class Sums:
 
     Args:
         shared: With a leading axis over blocks of rows.
-        varying: Each lane's own columns.
+        own: As `own_parts` gives them.
         weights: Each lane's own weights, or None for those of `inputs`.
     """
 
@@ -30,18 +45,12 @@ class Sums:
         frame: Frame,
         shared: Parts,
         inputs: Inputs,
-        varying: tuple[Array, ...],
+        own: Parts,
         weights: Array | None,
         lanes: int,
     ) -> None:
         self.centred, self.frame, self.shared, self.lanes = centred, frame, shared, lanes
-
-        def own(columns: tuple[Array, ...]) -> Parts:
-            replaced = dict(zip(centred.varying, columns, strict=True))
-            merged = [replaced.get(k, usual) for k, usual in enumerate(inputs.columns)]
-            return centred.parts(frame, merged, own=True)
-
-        self.own = jax.vmap(own)(varying) if varying else Parts()
+        self.own = centred.rounded(own)
         if weights is None and inputs.weights is not None:
             weights = jnp.broadcast_to(inputs.weights, (lanes, len(inputs.weights)))
         if weights is not None:
@@ -51,6 +60,9 @@ class Sums:
 
     def _summed(self, function: Callable[..., Array], v: Array) -> Array:
         """`function(v, frame, parts, weights)` for each lane, added up over the blocks."""
+
+        if v.ndim == 1 and self.own.slopes:
+            v = jnp.broadcast_to(v[:, None], (len(v), self.lanes))
 
         def lane(v: Array, shared: Parts, own: Parts, weights: Any) -> Array:
             return function(v, self.frame, Parts(*map(operator.add, shared, own)), weights)
