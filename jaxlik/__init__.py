@@ -1,10 +1,13 @@
 """Write a log-likelihood in JAX; get fits, inference, resampling and simulation studies."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from jaxlik import datasets, plot, random, special, stats
+from jaxlik import datasets, random, special, stats
 from jaxlik.comparison import compare
 from jaxlik.errors import ConvergenceWarning, InputError
 from jaxlik.fit import Fit
@@ -25,15 +28,47 @@ from jaxlik.inputs.layout import coefficients
 from jaxlik.inputs.source import Samples
 from jaxlik.likelihood.mixture import mixture
 from jaxlik.model import Model
-from jaxlik.resampling.bootstrap import Bootstrap, bootstrap
-from jaxlik.resampling.significance import ResamplingTest, bootstrap_test, permutation_test
 from jaxlik.solvers.status import Status
-from jaxlik.studies.calibration import calibrate
-from jaxlik.studies.estimators import estimator
-from jaxlik.studies.functions import Estimate
-from jaxlik.studies.performance import study
-from jaxlik.studies.rejection import power, tester
-from jaxlik.studies.search import sample_size
+
+if TYPE_CHECKING:
+    from jaxlik import plot
+    from jaxlik.resampling.bootstrap import Bootstrap, bootstrap
+    from jaxlik.resampling.significance import ResamplingTest, bootstrap_test, permutation_test
+    from jaxlik.studies.calibration import calibrate
+    from jaxlik.studies.estimators import estimator
+    from jaxlik.studies.functions import Estimate
+    from jaxlik.studies.performance import study
+    from jaxlik.studies.rejection import power, tester
+    from jaxlik.studies.search import sample_size
+
+# The upper layers are a third of the package, so they load on first use.
+_HOMES = {
+    "plot": "plot",
+    "Bootstrap": "resampling.bootstrap",
+    "bootstrap": "resampling.bootstrap",
+    "ResamplingTest": "resampling.significance",
+    "bootstrap_test": "resampling.significance",
+    "permutation_test": "resampling.significance",
+    "calibrate": "studies.calibration",
+    "estimator": "studies.estimators",
+    "Estimate": "studies.functions",
+    "study": "studies.performance",
+    "power": "studies.rejection",
+    "tester": "studies.rejection",
+    "sample_size": "studies.search",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxlik' has no attribute {name!r}")
+    home = import_module(f"jaxlik.{_HOMES[name]}")
+    return home if name == _HOMES[name] else getattr(home, name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
 
 __all__ = [
     "Bootstrap",
