@@ -39,6 +39,7 @@ _MOST_TANGENT_CELLS = 2**22
 _TIE = 1e-4  # on the scale of z, as exact as the fit under the null
 _RIDGE = 1e-9
 _CONCORDANCE = 0.98
+_LEAST_F = 10
 
 
 class Units(NamedTuple):
@@ -112,6 +113,21 @@ def _echoes(scores: np.ndarray, cross: np.ndarray, weights: np.ndarray) -> np.nd
     return np.where(is_echo, total / scores.shape[1], 0.0)
 
 
+def _without_bends(links: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The links, less the part that is a combination of the other parameters' scores.
+
+    Writing a rate in place of its logarithm adds such a part to each row's information. It sums to
+    zero but its flips do not, so the test would depend on how those parameters are written. A
+    resemblance that may be chance is left in, which keeps the published test of a canonical GLM.
+    """
+    root, size = np.sqrt(weights)[:, None], scores.shape[1]
+    flat = links.reshape(len(links), -1)
+    bends = scores @ np.linalg.lstsq(root * scores, root * flat)[0]
+    explained, rest = np.sum((root * bends) ** 2), np.sum((root * (flat - bends)) ** 2)
+    is_bent = explained > rest and explained * (weights.sum() - size) > _LEAST_F * size * rest
+    return links - bends.reshape(links.shape) if is_bent else links
+
+
 def _root(matrix: np.ndarray) -> np.ndarray | None:
     """R such that R' matrix R is the identity in all directions that are not flat; else None."""
     scale = units(matrix)
@@ -161,7 +177,10 @@ def _effective(null: Null, solution: Solution, under: Solution) -> Units:
         # Where the likelihood curves upward it says nothing of the variance.
         by_model, root = by_scores, np.zeros((free.shape[1], 0))
     by_model = by_model * np.sign(by_model[0, 0]) if tested == 1 else by_model
-    return Units(scores @ by_model, by_model.T @ links @ root, problem.table.weights)
+    links = by_model.T @ links @ root
+    if root.size:
+        links = _without_bends(links, problem.row_scores(point) @ free @ root, weights)
+    return Units(scores @ by_model, links, problem.table.weights)
 
 
 def _independent(rows: Units, problem: Problem) -> Units:

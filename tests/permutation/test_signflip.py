@@ -105,3 +105,22 @@ def test_refusals():
         jl.Model(lambda m, y: -jnp.sum((y - m) ** 2), 0.0).fit([1, 2]).test(
             {"theta": 0}, "signflip"
         )
+
+
+def test_a_rate_and_its_logarithm_give_the_same_test():
+    rng = np.random.default_rng(5)
+    age, treated = rng.uniform(50, 80, 200), rng.integers(0, 2, 200)
+    data = {"age": age, "x": treated, "y": rng.poisson(np.exp(0.09 * age - 6 - 0.5 * treated))}
+
+    def pvalue(link, start, **options):
+        def loglik(p, d):
+            eta = link(p["a"]) + p["b"] * d["age"] + p["c"] * d["x"]
+            return d["y"] * eta - jnp.exp(eta)
+
+        fit = jl.Model(loglik, {"a": start, "b": 0.1, "c": 0.0}, **options).fit(data)
+        return fit.test({"c": 0}, "signflip").pvalue
+
+    canonical = pvalue(lambda a: a, -6.0)
+    assert pvalue(jnp.log, 0.01, constraints={"a": jl.positive}) == pytest.approx(
+        canonical, abs=1e-3
+    )
