@@ -51,7 +51,10 @@ def unfused(function: Callable[[], Array]) -> Array:
     """`function()`, computed on its own, in the layout it is written in, and stored once.
 
     XLA drops an optimization barrier before it fuses loops, but never fuses through a branch.
+    On a GPU a branch waits for the host, so there it is only `function()`.
     """
+    if jax.default_backend() != "cpu":
+        return function()
     result = jax.eval_shape(function)
     always = jax.lax.optimization_barrier(jnp.array(True))
     return jax.lax.cond(always, function, lambda: jnp.zeros(result.shape, result.dtype))

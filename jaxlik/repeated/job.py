@@ -15,8 +15,8 @@ from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.objective import PerLane
 from jaxlik.likelihood.problem import Problem
 from jaxlik.repeated.fitter import Fitter
-from jaxlik.repeated.scattered import ScatteredRefits
 from jaxlik.solvers.refit import Refits
+from jaxlik.solvers.scattered import ScatteredRefits
 from jaxlik.solvers.status import FAILED, UNIDENTIFIED
 from jaxlik.solvers.verdict import Solution
 from jaxlik.tracing.graph import digest_of

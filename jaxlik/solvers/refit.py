@@ -96,7 +96,7 @@ def _draw_and_refit(
     return outcomes, drawn if with_data else None
 
 
-def _as_solution(problem: Problem, outcome: Outcome) -> Solution:
+def as_solution(problem: Problem, outcome: Outcome) -> Solution:
     """Every lane as converged; those not vouched for are replaced at a later stage."""
     point = np.asarray(outcome.point)
     theta, lanes = problem.theta(point), len(point)
@@ -274,7 +274,7 @@ class Refits:
             int(share * len(indices)),
         )
         pairs = list(zip(self.targets, outcomes, strict=True))
-        solutions = [_as_solution(target.problem, outcome) for target, outcome in pairs]
+        solutions = [as_solution(target.problem, outcome) for target, outcome in pairs]
         inputs = [] if drawn is None else [self._inputs(target, drawn) for target in self.targets]
         vouched = np.all([np.asarray(outcome.vouched) for outcome in outcomes], axis=0)
         with np.errstate(all="ignore"):

@@ -17,7 +17,7 @@ from jaxlik.likelihood.function import Local
 from jaxlik.likelihood.objective import PerLane
 from jaxlik.solvers.quick.algebra import invert, times, total
 from jaxlik.solvers.quick.batch import Outcome
-from jaxlik.solvers.refit import Refits, _as_solution
+from jaxlik.solvers.refit import Refits, as_solution
 from jaxlik.tracing.compiler import one_core_jit
 
 _MOST_TRIALS = 36
@@ -121,7 +121,7 @@ class ScatteredRefits(Refits):
             int(share * len(indices)),
         )
         with np.errstate(all="ignore"):
-            found = self.summarise([_as_solution(target.problem, outcome)], [inputs])
+            found = self.summarise([as_solution(target.problem, outcome)], [inputs])
         return {**found, "deferred": ~np.asarray(outcome.vouched)}
 
     def stages(self) -> list[Stage]:
