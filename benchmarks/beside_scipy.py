@@ -1,10 +1,10 @@
-"""What the benchmarks against SciPy's resampling share: the command line, timing and the table."""
+"""What the benchmarks against SciPy's resampling share: the command line and the table."""
 
 import argparse
-import time
 
 import jax.numpy as jnp
 import numpy as np
+from timing import seconds
 
 import jaxlik as jl
 
@@ -18,12 +18,6 @@ def correlation(x, y, axis=-1):
 
 def gap(x, y, axis=-1):
     return x.mean(axis) - y.mean(axis)
-
-
-def seconds(function, **options):
-    start = time.perf_counter()
-    function(**options)
-    return time.perf_counter() - start
 
 
 def scipy_seconds(peer, count, batches):

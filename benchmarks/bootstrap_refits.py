@@ -9,12 +9,14 @@ against Newton's method run to the limit of float64 on the same resample.
 import argparse
 import time
 import warnings
+from statistics import geometric_mean
 
 import handwritten
 import jax
 import jax.numpy as jnp
 import numpy as np
 from isolation import isolated
+from timing import timed
 from workloads import workload
 
 import jaxlik as jl
@@ -62,9 +64,8 @@ def time_jaxlik(case):
     _, data, fit = fitted(case)
     timings, count = [], 1024 if data["X"].size < 1e6 else 64
     for _ in range(3):
-        began = time.perf_counter()
-        result = jl.bootstrap(fit, n_resamples=count, seed=0, progress=False)
-        timings.append((time.perf_counter() - began, count))
+        taken, result = timed(jl.bootstrap, fit, n_resamples=count, seed=0, progress=False)
+        timings.append((taken, count))
         if len(timings) == 2:
             count = max(count, int(count * SECONDS / timings[-1][0]))
     checked = np.flatnonzero(np.asarray(result.status) == "converged")[:CHECKED]
@@ -166,7 +167,7 @@ def main():
     print(f"device: {jax.devices()[0].device_kind}, JAX {jax.__version__}")
     print(f"{'':56}{'first s':>9}{'refit us':>12}{'ratio':>8}{'peak MB':>9}{'error':>10}")
     gains = [compare(case, not options.jax_only) for case in options.cases]
-    mean = np.exp(np.mean(np.log(gains)))
+    mean = geometric_mean(gains)
     print(f"gain over hand-written: geometric mean {mean:.1f}, least {min(gains):.1f}")
 
 

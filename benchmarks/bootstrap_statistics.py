@@ -1,9 +1,10 @@
 """Time bootstraps of statistics, by every scheme, beside `scipy.stats.bootstrap`.
 
-Run: `python -m benchmarks.bootstrap_statistics [job ...] [--n N ...]`. SciPy gets a vectorised
-statistic, a NumPy Generator and the best of several batch sizes. Times are for the whole call with
-a percentile interval, unless the job names another. jaxlik's first call includes compiling whatever
-an earlier job has not.
+    python benchmarks/bootstrap_statistics.py [job ...] [--n N ...]
+
+SciPy gets a vectorised statistic, a NumPy Generator and the best of several batch sizes. Times are
+for the whole call with a percentile interval, unless the job names another. jaxlik's first call
+includes compiling whatever an earlier job has not.
 """
 
 from functools import partial
@@ -11,10 +12,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from beside_scipy import BATCH_ELEMENTS, correlation, gap, main, scipy_seconds
 from scipy import stats
 
 import jaxlik as jl
-from benchmarks.beside_scipy import BATCH_ELEMENTS, correlation, gap, main, scipy_seconds
 
 SIZES = {30: 200_000, 200: 50_000, 1_000: 9_999, 100_000: 199}
 MOST_ROWS_FOR_QUADRATIC = 1_000

@@ -5,6 +5,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+from timing import timed
 
 # Newton's error after a step is about the square of the distance before it, so this gives 1e-4.
 LAST_DISTANCE = 1e-2
@@ -54,9 +55,8 @@ def time_batches(replicate, arguments, size, seconds):
         keys = jax.random.split(jax.random.key(seed), size)
         return keys, jax.vmap(lambda key: replicate(key, *arguments))(keys)
 
-    began = time.perf_counter()
-    example = jax.block_until_ready(batch(0, *arguments))
-    first, began, batches = time.perf_counter() - began, time.perf_counter(), 0
+    first, example = timed(lambda: jax.block_until_ready(batch(0, *arguments)))
+    began, batches = time.perf_counter(), 0
     while batches < 2 or time.perf_counter() - began < seconds:
         batches += 1
         jax.tree.map(np.asarray, batch(batches, *arguments)[1])

@@ -8,12 +8,12 @@ imports, as a multiple of the data.
 """
 
 import sys
-import time
 import warnings
 
 import numpy as np
 from isolation import isolated, memory_mb, reset_peak
 from scipy.special import expit
+from timing import timed
 from workloads import workload
 
 
@@ -100,9 +100,8 @@ def measure(name, n, p):
         reset_peak()
         before = memory_mb("VmRSS")
         for repeat in range(4):
-            began = time.perf_counter()
-            beta, _ = fit(data)
-            times.append(time.perf_counter() - began)
+            taken, (beta, _) = timed(fit, data)
+            times.append(taken)
             if not repeat:
                 extra, error = memory_mb() - before, error_of(data, beta)
                 if error > 1e-4 and tol != tolerances[-1]:

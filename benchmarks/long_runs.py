@@ -9,9 +9,9 @@ import argparse
 import os
 import tempfile
 from pathlib import Path
-from time import perf_counter
 
 from isolation import isolated, memory_mb, reset_peak
+from timing import seconds
 from workloads import workload
 
 import jaxlik as jl
@@ -23,17 +23,15 @@ def fitted(n, p):
     return jl.Model(loglik, start).fit(data)
 
 
-def seconds(fit, count, **options):
-    began = perf_counter()
-    result = jl.bootstrap(fit, n_resamples=count, seed=0, progress=False, **options)
-    result.confint()
-    return perf_counter() - began
+def bootstrap_seconds(fit, count, **options):
+    options |= {"n_resamples": count, "seed": 0, "progress": False}
+    return seconds(lambda: jl.bootstrap(fit, **options).confint())
 
 
 def count_for(fit, duration):
     """The number of refits that take this many seconds, once compiled."""
-    seconds(fit, 20_000)
-    return round(50_000 * duration / seconds(fit, 50_000))
+    bootstrap_seconds(fit, 20_000)
+    return round(50_000 * duration / bootstrap_seconds(fit, 50_000))
 
 
 def checkpoint(scale):
@@ -42,16 +40,14 @@ def checkpoint(scale):
     count, saving, save = count_for(fit, 60 * scale), [], Checkpoint.save
 
     def timed_save(self):
-        began = perf_counter()
-        save(self)
-        saving.append(perf_counter() - began)
+        saving.append(seconds(save, self))
 
     Checkpoint.save = timed_save
     with tempfile.TemporaryDirectory(dir=".") as root:  # a real disk, which /tmp may not be
         folders = [None, Path(root, "a"), Path(root, "b"), None]
-        times = [seconds(fit, count, checkpoint=folder) for folder in folders]
+        times = [bootstrap_seconds(fit, count, checkpoint=folder) for folder in folders]
         files = [path.stat().st_size for path in folders[1].iterdir()]
-        reading = seconds(fit, count, checkpoint=folders[1])
+        reading = bootstrap_seconds(fit, count, checkpoint=folders[1])
     plain, kept = (times[0] + times[3]) / 2, (times[1] + times[2]) / 2
     print(f"Checkpoint, {count:,} logistic refits of 1,000 x 10")
     print(
@@ -65,7 +61,7 @@ def _on_one_core(core, duration):
     os.sched_setaffinity(0, {core})
     fit = fitted(1000, 10)
     count = count_for(fit, duration)
-    return count, seconds(fit, count)
+    return count, bootstrap_seconds(fit, count)
 
 
 def dask(scale):
@@ -79,7 +75,7 @@ def dask(scale):
     with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
         for worker, core in zip(client.nthreads(), cores, strict=True):
             client.run(_pin, core, workers=[worker])
-        times = [seconds(fit, count, executor=client) for _ in range(2)]
+        times = [bootstrap_seconds(fit, count, executor=client) for _ in range(2)]
     print(f"Dask, {count:,} logistic refits of 1,000 x 10; one compiled core takes {alone:.1f} s")
     for label, taken in zip(("new workers", "second call"), times, strict=True):
         print(f"  two one-core workers, {label}: {taken:.1f} s, efficiency {alone / 2 / taken:.0%}")
@@ -91,7 +87,7 @@ def _pin(core):
 
 
 def _whole_job(n, p, count):
-    return seconds(fitted(n, p), count)
+    return bootstrap_seconds(fitted(n, p), count)
 
 
 def _memory(n, p, count):
@@ -109,11 +105,11 @@ def many_rows(scale):
 
 def _compiled_job(n, count):
     """Seconds once compiled, and the memory that the data, the fit and the refits add."""
-    seconds(fitted(100, 10), 100)
+    bootstrap_seconds(fitted(100, 10), 100)
     reset_peak()
     before, fit = memory_mb("VmRSS"), fitted(n, 10)
-    seconds(fit, min(count, 1024))
-    return seconds(fit, count), memory_mb() - before
+    bootstrap_seconds(fit, min(count, 1024))
+    return bootstrap_seconds(fit, count), memory_mb() - before
 
 
 def growth(scale):

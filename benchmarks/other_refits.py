@@ -7,12 +7,13 @@ starts Newton's method from the fit, or from the null's. Times include the draws
 """
 
 import sys
-import time
+from statistics import geometric_mean
 
 import handwritten
 import jax
 import jax.numpy as jnp
 import numpy as np
+from timing import seconds
 from workloads import predictor, workload
 
 import jaxlik as jl
@@ -75,12 +76,6 @@ def permutation(name, n, p):
     return ours, replicate, (model.fit(data, fixed=null).params, data)
 
 
-def seconds(call, count):
-    began = time.perf_counter()
-    call(count)
-    return time.perf_counter() - began
-
-
 def compare(job, case):
     name, n, p = case.split(":")
     ours, replicate, arguments = job(name, int(n), int(p))
@@ -102,4 +97,4 @@ if __name__ == "__main__":
     print(f"{'':33}{'first s':>9}{'9,999 s':>9}{'refit us':>10}{'by hand us':>12}{'ratio':>7}")
     for job in jobs or (parametric, permutation):
         ratios = [compare(job, case) for case in cases]
-        print(f"{job.__name__}: geometric mean {np.exp(np.mean(np.log(ratios))):.1f}")
+        print(f"{job.__name__}: geometric mean {geometric_mean(ratios):.1f}")

@@ -1,8 +1,9 @@
 """Time permutation tests of statistics beside `scipy.stats.permutation_test`.
 
-Run: `python -m benchmarks.permutation_tests [job ...] [--n N ...]`. SciPy gets a vectorised
-statistic, a NumPy Generator and the best of several batch sizes. Times are for the whole call.
-jaxlik's first call includes compiling. At n = 20 the tests are exact.
+    python benchmarks/permutation_tests.py [job ...] [--n N ...]
+
+SciPy gets a vectorised statistic, a NumPy Generator and the best of several batch sizes. Times are
+for the whole call. jaxlik's first call includes compiling. At n = 20 the tests are exact.
 """
 
 import math
@@ -11,10 +12,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from beside_scipy import BATCH_ELEMENTS, correlation, gap, main, scipy_seconds
 from scipy import stats
 
 import jaxlik as jl
-from benchmarks.beside_scipy import BATCH_ELEMENTS, correlation, gap, main, scipy_seconds
 
 EXACT = 20
 SIZES = {EXACT: math.comb(20, 10), 40: 50_000, 1_000: 9_999, 100_000: 99}

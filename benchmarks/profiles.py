@@ -1,17 +1,18 @@
 """Time all profile limits of the full birth-weight model against iminuit's MINOS.
 
-Run: `python -m benchmarks.profiles [numpy] [gradient] [jax]`. MINOS is given each of those
-objectives, by default all, and the ratio is against the fastest.
+    python benchmarks/profiles.py [numpy] [gradient] [jax]
+
+MINOS is given each of those objectives, by default all, and the ratio is against the fastest.
 Neither side's time includes the fit or compiling.
 """
 
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from iminuit import Minuit
+from timing import timed
 
 import jaxlik as jl
 
@@ -32,13 +33,7 @@ def birth_weights():
 
 def best_time(prepare, run):
     """The least time of `run(prepare())`, and its result."""
-    times = []
-    for _ in range(REPEATS):
-        prepared = prepare()
-        start = time.perf_counter()
-        result = run(prepared)
-        times.append(time.perf_counter() - start)
-    return min(times), result
+    return min((timed(run, prepare()) for _ in range(REPEATS)), key=lambda pair: pair[0])
 
 
 def minos(cost, gradient, size):

@@ -1,17 +1,18 @@
 """Time the expected information and the simulator that follow from a declared response.
 
+    python benchmarks/response.py [rows]
+
 Every row has its own covariates. Draws are one `jit(vmap(...))` over a cache-sized batch of keys,
-beside the sampler that a user would write with `jax.random`. Usage: `response.py [rows]`.
+beside the sampler that a user would write with `jax.random`.
 """
 
 import sys
-import time
-import timeit
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special, stats
+from timing import least_seconds
 
 import jaxlik as jl
 from jaxlik.likelihood.response import expected_information, simulator
@@ -70,12 +71,9 @@ FAMILIES = {
 }
 
 
-def seconds(job):
+def first_and_least(job):
     """The time of the first call, and the least time of later ones."""
-    start = time.perf_counter()
-    jax.block_until_ready(job())
-    first = time.perf_counter() - start
-    return first, min(timeit.repeat(lambda: jax.block_until_ready(job()), number=1, repeat=3))
+    return least_seconds(job, repeats=1), least_seconds(job)
 
 
 def measure(domain, density, sampler, n):
@@ -86,13 +84,14 @@ def measure(domain, density, sampler, n):
         lambda p, d: density(d["y"], d["X"] @ p[:-1], p[-1]), theta, response={"y": domain}
     )
     problem = model._prepare({"X": design, "y": sampler(jax.random.key(0), eta, 2.0)})
-    first, later = seconds(lambda: expected_information(problem, theta[None]))
-    tables = seconds(lambda: simulator(problem, theta))[1]
+    first, later = first_and_least(lambda: expected_information(problem, theta[None]))
+    tables = first_and_least(lambda: simulator(problem, theta))[1]
     made = simulator(problem, theta)
     arrays, keys = jax.device_put(made.arrays), jax.random.split(jax.random.key(1), lanes)
     ours = jax.jit(jax.vmap(made.draw, (0, None)))
     theirs = jax.jit(jax.vmap(sampler, (0, None, None)))
-    draws = seconds(lambda: ours(keys, arrays))[1], seconds(lambda: theirs(keys, eta, 2.0))[1]
+    jobs = lambda: ours(keys, arrays), lambda: theirs(keys, eta, 2.0)
+    draws = [first_and_least(job)[1] for job in jobs]
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(made.arrays))
     return first, later / n * 1e6, tables / n * 1e6, size / n, *np.array(draws) / (lanes * n) * 1e9
 

@@ -6,13 +6,12 @@ Arguments choose the jobs whose names start with them, as in `gamma poisson`.
 """
 
 import sys
-import time
-import timeit
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import stats
+from timing import compile_for, least_seconds, timed
 
 import jaxlik as jl
 from jaxlik.random import counts, indices, multinomial
@@ -79,10 +78,6 @@ def jobs(lanes, n):
     }
 
 
-def best_seconds(job, *args):
-    return min(timeit.repeat(lambda: jax.block_until_ready(job(*args)), number=1, repeat=3))
-
-
 def main(prefixes):
     print(f"{'job':20}{'n':>9}{'jaxlik':>9}{'peer':>9}{'ratio':>7}{'compile, s':>12}")
     for n in SIZES:
@@ -91,11 +86,9 @@ def main(prefixes):
         for name, (ours, theirs) in jobs(lanes, n).items():
             if not name.startswith(prefixes):
                 continue
-            start = time.perf_counter()
-            compiled = jax.jit(jax.vmap(ours)).lower(keys).compile()
-            compiling = time.perf_counter() - start
-            own = best_seconds(compiled, keys) * 1e9 / (lanes * n)
-            peer = best_seconds(theirs) * 1e9 / (lanes * n)
+            compiling, compiled = timed(compile_for, jax.vmap(ours), keys)
+            own = least_seconds(compiled, keys) * 1e9 / (lanes * n)
+            peer = least_seconds(theirs) * 1e9 / (lanes * n)
             print(f"{name:20}{n:9}{own:9.1f}{peer:9.1f}{peer / own:7.1f}{compiling:12.2f}")
 
 

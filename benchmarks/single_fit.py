@@ -1,16 +1,18 @@
 """Time one small fit with its standard errors, for models of 200 rows and 6 parameters.
 
+    python benchmarks/single_fit.py [compiled | first] [model ...]
+
 `compiled` is against iminuit with HESSE, and `first` against optimistix and `jax.hessian` with
 compiling included. Name either, and any of the models, to run only those.
 """
 
 import sys
-import time
 import timeit
 
 import jax
 import numpy as np
 from isolation import isolated
+from timing import timed
 from workloads import workload
 
 import jaxlik as jl
@@ -116,9 +118,7 @@ def first_fits(library, name):
     times = []
     for each, rows in ((name, ROWS), (MODELS[MODELS.index(name) - 1], ROWS + 1)):
         loglik, start, data = workload(each, rows, SIZE)
-        run, began = library(loglik, start), time.perf_counter()
-        result = run(data)
-        times.append((each, time.perf_counter() - began, result))
+        times.append((each, *timed(library(loglik, start), data)))
     return times
 
 

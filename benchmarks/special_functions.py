@@ -4,12 +4,12 @@ Run on one core: `taskset -c 0 python benchmarks/special_functions.py [NAME ...]
 """
 
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.special as jsp
 import numpy as np
+from timing import compile_for, least_seconds, timed
 
 from jaxlik.special import elementary
 
@@ -35,15 +35,8 @@ def derivative(function):
 
 def measure(function, x):
     """Milliseconds to compile, and the best nanoseconds an element."""
-    start = time.perf_counter()
-    compiled = jax.jit(function).lower(x).compile()
-    compile_time = time.perf_counter() - start
-    times = []
-    for _ in range(15):
-        start = time.perf_counter()
-        compiled(x).block_until_ready()
-        times.append(time.perf_counter() - start)
-    return 1e3 * compile_time, 1e9 * min(times) / x.size
+    compiling, compiled = timed(compile_for, function, x)
+    return 1e3 * compiling, 1e9 * least_seconds(compiled, x, repeats=15) / x.size
 
 
 def main(names):

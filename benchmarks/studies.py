@@ -1,34 +1,33 @@
 """Simulation studies and many fits, beside what one would write by hand.
 
-Run `python -m benchmarks.studies [job ...]`; by default all run. A job is `models`, `centre`,
-`genes`, `intervals` or `nested`, and `models:probit` or `genes:poisson` picks one row.
+    python benchmarks/studies.py [job ...]
+
+A job is `models`, `centre`, `genes`, `intervals` or `nested`, and by default all run.
+`models:probit` or `genes:poisson` picks one row.
 Times are those of a second call, draws and tables included. The first call's time is beside them.
 """
 
 import sys
-import time
 import warnings
 from functools import partial
+from statistics import geometric_mean
 
+import handwritten
 import jax
 import jax.numpy as jnp
 import numpy as np
+import workloads
+from isolation import isolated
+from timing import seconds, timed
 
 import jaxlik as jl
-from benchmarks import handwritten, workloads
-from benchmarks.isolation import isolated
 
 study = partial(jl.study, seed=0, progress=False)
 
 
-def timed(call, calls=2):
-    """The seconds of the first call and of the last, and the last's result."""
-    seconds = []
-    for _ in range(calls):
-        began = time.perf_counter()
-        result = call()
-        seconds.append(time.perf_counter() - began)
-    return seconds[0], seconds[-1], result
+def twice(call):
+    """The seconds of a first call and of a second, and the second's result."""
+    return seconds(call), *timed(call)
 
 
 RESPONSES = {
@@ -68,7 +67,7 @@ def model_row(name, n, p, is_fixed):
         return theta, jnp.sqrt(jnp.diag(jnp.linalg.inv(information)))
 
     count = 50_000_000 // (n * p)
-    first, ours, _ = timed(lambda: study(generate, {"ml": model}, truth=truth, n_simulations=count))
+    first, ours, _ = twice(lambda: study(generate, {"ml": model}, truth=truth, n_simulations=count))
     theirs = handwritten.best_batch(by_hand, (truth,), n * p)[0]
     label, ratio = f"{name} {n} x {p}{', fixed X' * is_fixed}", theirs * count / ours
     print(f"{label:26}{1e6 * ours / count:9.1f}{1e6 * theirs:9.1f}{ratio:7.1f}{first:15.1f}")
@@ -80,7 +79,7 @@ def models(*chosen):
     print("Fitted models with standard errors: microseconds a data set")
     print(f"{'':26}{'jaxlik':>9}{'by hand':>9}{'ratio':>7}{'first call, s':>15}")
     ratios = [model_row(*REGRESSIONS[name]) for name in chosen or REGRESSIONS]
-    print(f"geometric mean of the ratios: {np.exp(np.mean(np.log(ratios))):.1f}")
+    print(f"geometric mean of the ratios: {geometric_mean(ratios):.1f}")
 
 
 def centre(count=1_000_000, n=15):
@@ -104,8 +103,8 @@ def centre(count=1_000_000, n=15):
         return errors.mean(axis=1), (errors**2).mean(axis=1), np.mean(abs(errors[0]) <= reach * se)
 
     estimators = {"mean": mean, "trim": lambda x: jl.stats.trim_mean(x, 0.2), "median": jnp.median}
-    first, ours, _ = timed(lambda: study(generate, estimators, truth=1.0, n_simulations=count))
-    theirs = timed(in_numpy)[1]
+    first, ours, _ = twice(lambda: study(generate, estimators, truth=1.0, n_simulations=count))
+    theirs = twice(in_numpy)[1]
     print(f"Three estimators, {count:,} data sets: jaxlik {ours:.2f} s (first call {first:.2f} s),")
     print(f"NumPy {theirs:.2f} s, ratio {theirs / ours:.1f}")
 
@@ -127,9 +126,9 @@ def genes(*chosen, count=20_000, n=60, p=4, compared=100):
     def row(name, responses, peer):
         family, data = workloads.FAMILIES[name], {"X": design, "y": responses.astype(float)}
         model = jl.Model(family.loglik, np.zeros(p + family.extra))
-        first, ours, table = timed(lambda: model.fit_many(data, each="y", progress=False).table())
+        first, ours, table = twice(lambda: model.fit_many(data, each="y", progress=False).table())
         with warnings.catch_warnings(action="ignore"):
-            loop = timed(lambda: [peer(y, design).fit(disp=0).bse for y in data["y"][:compared]])
+            loop = twice(lambda: [peer(y, design).fit(disp=0).bse for y in data["y"][:compared]])
         ours, theirs = 1e6 * ours / count, 1e6 * loop[1] / compared
         failed = (table["status"] != "converged").sum() // len(model.start)
         print(f"{name:19}{ours:9.1f}{theirs:13.0f}{theirs / ours:7.1f}{first:15.1f}{failed:8}")
@@ -158,23 +157,21 @@ def intervals(count=10_000):
     print(f"Logistic 100 x 3, {count:,} data sets: seconds")
     print(f"{'':22}{'second call':>12}{'first call':>12}")
     for name, job in jobs.items():
-        first, second, _ = timed(partial(job, **options))
+        first, second, _ = twice(partial(job, **options))
         print(f"{name:22}{second:12.2f}{first:12.1f}")
 
 
 def nested_here(count):
     model, truth, generate = regression("logistic", 100, 3)
     estimators = {"bootstrap": jl.estimator(model, "percentile", n_resamples=999)}
-    seconds, _, result = timed(
-        lambda: study(generate, estimators, truth=truth, n_simulations=count), calls=1
-    )
-    return seconds, result.table()["coverage"].round(3).tolist()
+    taken, result = timed(study, generate, estimators, truth=truth, n_simulations=count)
+    return taken, result.table()["coverage"].round(3).tolist()
 
 
 def nested(count=1000):
     """In a process of its own, so that the compilation and the peak memory are its own."""
-    (seconds, coverage), peak = isolated(nested_here, count)
-    print(f"Logistic 100 x 3, {count:,} data sets with 999 bootstrap refits each: {seconds:.1f} s,")
+    (taken, coverage), peak = isolated(nested_here, count)
+    print(f"Logistic 100 x 3, {count:,} data sets with 999 bootstrap refits each: {taken:.1f} s,")
     print(f"peak memory {peak:.0f} MB, coverage {coverage}")
 
 
