@@ -1,11 +1,15 @@
 """Telling whether a function still means what it did when it was traced."""
 
 import numbers
+import sys
 import types
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
+
+from jaxlik.inputs.layout import is_pandas
 
 _DEPTH = 6
 _LIBRARIES = ("jax", "jaxlib", "numpy", "scipy", "pandas", "builtins", "math")
@@ -49,6 +53,30 @@ def _names(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for names in inner for name in names)]
 
 
+def _is_users(module: str) -> bool:
+    """Whether a module is the user's own code, which may be edited while the process runs."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    root = module.partition(".")[0]
+    is_library = root in ("jaxlik", *_LIBRARIES) or root in sys.stdlib_module_names
+    return not is_library and "site-packages" not in file and "dist-packages" not in file
+
+
+def _function_parts(function: types.FunctionType) -> list[Any]:
+    """Its code, defaults and variables, and what it may read from the user's modules."""
+    names = _names(function.__code__)
+    parts = [function.__code__, function.__defaults__, *(function.__kwdefaults__ or {}).values()]
+    parts += [function.__globals__.get(name) for name in names]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that is not assigned yet
+            parts.append(cell.cell_contents)
+    opened = set()
+    for part in parts:  # which grows, so as to follow package.module.name
+        if isinstance(part, types.ModuleType) and part not in opened and _is_users(part.__name__):
+            opened.add(part)
+            parts += [vars(part)[name] for name in names if name in vars(part)]
+    return parts
+
+
 def _parts(value: Any) -> list[Any]:
     """What a value holds that could change its meaning."""
     if isinstance(value, dict):
@@ -61,16 +89,16 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__, value.__self__]
     if isinstance(value, types.ModuleType):
         return []
+    if isinstance(value, property):
+        return [value.fget]
+    if is_pandas(value):
+        columns = [value] if value.ndim == 1 else [column for _, column in value.items()]
+        return [x.to_numpy(float, na_value=np.nan) for x in columns if x.dtype.kind in "biuf"]
     owner = value if isinstance(value, types.FunctionType | type) else type(value)
     if (owner.__module__ or "").partition(".")[0] in _LIBRARIES:
         return [value.__wrapped__] if hasattr(value, "__wrapped__") else []
-    if not isinstance(value, types.FunctionType):
-        return [*getattr(value, "__dict__", {}).values(), vars(type(value)).get("__call__")]
-    parts = [value.__defaults__, *(value.__kwdefaults__ or {}).values()]
-    parts += [value.__globals__.get(name) for name in _names(value.__code__)]
-    for cell in value.__closure__ or ():
-        try:
-            parts.append(cell.cell_contents)
-        except ValueError:  # a variable that is not assigned yet
-            continue
-    return parts
+    if isinstance(value, types.FunctionType):
+        return _function_parts(value)
+    classes = (kind for kind in getattr(owner, "__mro__", ()) if _is_users(kind.__module__))
+    members = (member for kind in classes for member in vars(kind).values())
+    return [*getattr(value, "__dict__", {}).values(), vars(type(value)).get("__call__"), *members]
