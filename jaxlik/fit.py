@@ -14,7 +14,7 @@ from jaxlik.inference.null import Null, Restricted
 from jaxlik.inference.outcome import TestResult, run_test
 from jaxlik.inference.parsing import parse_null
 from jaxlik.inference.signflip import sign_flip_test
-from jaxlik.inference.statistics import resolve_method
+from jaxlik.inference.statistics import METHODS, resolve_method
 from jaxlik.inference.summary import summarise
 from jaxlik.inference.tables import profile_table, wald_table
 from jaxlik.inputs.checks import choice
@@ -212,7 +212,7 @@ class Fit(Reported):
         Warns:
             UserWarning: If the statistic may not have the distribution behind its p-value.
         """
-        if method == "signflip":
+        if method is not None and choice("method", method, (*METHODS, "signflip")) == "signflip":
             return sign_flip_test(self._null(null), alternative, self._solution, n_resamples, seed)
         method = resolve_method(method, self.cov_type)
         return run_test(self._null(null), method, alternative, self._solution, self.cov_type)

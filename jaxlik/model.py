@@ -11,7 +11,7 @@ from jaxlik.engine.seeds import checked_seed, draw_seed, seed_words
 from jaxlik.errors import ConvergenceWarning, InputError
 from jaxlik.fit import Fit
 from jaxlik.inference.covariance import resolve_cov_type
-from jaxlik.inputs.checks import whole_number
+from jaxlik.inputs.checks import brief, whole_number
 from jaxlik.inputs.coordinates import Coordinates, flatten_constraints
 from jaxlik.inputs.layout import Layout
 from jaxlik.likelihood.function import Local
@@ -67,7 +67,7 @@ class Model:
     def __post_init__(self) -> None:
         if not callable(self.loglik):
             raise InputError(
-                f"loglik must be a function of params and data, not {self.loglik!r:.60}."
+                f"loglik must be a function of params and data, not {brief(self.loglik)}."
             )
         object.__setattr__(self, "_declared", Declaration.of(self.response, self.simulator))
         constraints = flatten_constraints(self.constraints)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxlik.errors import InputError
+from jaxlik.inputs.checks import brief
 from jaxlik.inputs.layout import Layout
 from jaxlik.tracing.audit import check_function_indexing
 from jaxlik.tracing.capture import capture
@@ -95,7 +96,7 @@ def derive(function: Any, params: Layout, role: str = "of") -> Derived:
     if not callable(function):
         raise InputError(
             f"{role} must be a function of the parameters, such as "
-            f"lambda params: jnp.exp(params['slope']), not {function!r:.60}."
+            f"lambda params: jnp.exp(params['slope']), not {brief(function)}."
         )
     derived = _trace(Snapshot(function), params, role)
     check_function_indexing(derived.graph, role, np.ones(params.size))

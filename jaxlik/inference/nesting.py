@@ -19,6 +19,7 @@ from jaxlik.inputs.table import Table
 from jaxlik.likelihood.function import Exact, Inputs, Likelihood, weighted_sum
 from jaxlik.likelihood.objective import Objective, PerLane
 from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.weighting import on_same_rows
 from jaxlik.solvers.solve import solve
 from jaxlik.solvers.status import CONVERGED
 from jaxlik.solvers.verdict import Solution
@@ -58,6 +59,7 @@ def _difference(a: Table, b: Table) -> str:
 
 def require_same_data(a: Problem, b: Problem) -> None:
     """Refuse two problems whose likelihoods cannot be compared."""
+    a, b = on_same_rows(a, b)
     difference = _difference(a.table, b.table)
     if not difference and a.nobs != b.nobs:
         difference = f"one has {a.nobs:,} terms and the other {b.nobs:,}"
@@ -175,7 +177,8 @@ def require_order(full: Problem, solution: Solution, smaller: Restricted) -> int
 @np.errstate(all="ignore")
 def nested_null(full: Problem, solution: Solution, smaller: Restricted) -> Null:
     """The null that a smaller fit's model holds, as fixed values wherever it amounts to that."""
-    problem, observed = smaller
+    (full, problem), observed = on_same_rows(full, smaller.problem), smaller.solution
+    smaller = Restricted(problem, observed)
     require_same_data(full, problem)
     df, start = require_order(full, solution, smaller), full.coordinates.unconstrain(full.anchor)
     if values := _more_fixed(full, problem):

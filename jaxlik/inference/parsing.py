@@ -10,6 +10,7 @@ from jaxlik.inference.derived import Derived, derive
 from jaxlik.inference.fixed_values import fixed_values
 from jaxlik.inference.nesting import nested_null
 from jaxlik.inference.null import Null, Restricted, Restriction, independent_restrictions
+from jaxlik.inputs.checks import brief
 from jaxlik.inputs.layout import is_pandas
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.verdict import Solution
@@ -50,7 +51,7 @@ def parse_null(null: Any, problem: Problem, solution: Solution, starts: np.ndarr
     if not callable(null):
         raise InputError(
             f"null must be values by name, such as {{{problem.names[-1]!r}: 0}}, a function of the "
-            f"parameters that is zero under the null, or a smaller fit; not {null!r:.60}."
+            f"parameters that is zero under the null, or a smaller fit; not {brief(null)}."
         )
     of = derive(null, problem.coordinates.layout, "The null")
     if of.graph.uses("eq") and not of.jacobian(solution.theta).any():

@@ -17,11 +17,23 @@ def listing(items: Iterable[Any], most: int = 8) -> str:
     return ", ".join(texts[:most]) + rest
 
 
+def brief(value: Any) -> str:
+    """A wrong argument for a message: itself if that is short, or else what kind of thing it is."""
+    text, kind = repr(value), type(value).__name__
+    if len(text) <= 60 and "\n" not in text:
+        return text
+    if isinstance(value, str | list | tuple | dict) and "\n" not in text:
+        return f"{text[:57]}..."
+    return f"{'an' if kind[0] in 'AEIOUaeiou' else 'a'} {kind}"
+
+
 def unknown(kind: str, name: Any, known: Iterable[Any]) -> InputError:
     """The error for a name that is not one of `known`."""
     options = [str(option) for option in known]
-    close = difflib.get_close_matches(str(name), options, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
+    text, folded = str(name).casefold(), {option.casefold(): option for option in options}
+    close = difflib.get_close_matches(text, folded, n=1)
+    close = close or [option for option in folded if option.endswith(f"[{text}]")]
+    hint = f" Did you mean {folded[close[0]]!r}?" if close else ""
     return InputError(f"There is no {kind} {name!r}.{hint} Choose from: {listing(options, 20)}.")
 
 
@@ -44,5 +56,8 @@ def whole_number(argument: str, value: Any, least: int = 1, most: float = np.inf
 def fraction(argument: str, value: Any) -> float:
     """Return `value` as a float strictly between 0 and 1."""
     if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
-        raise InputError(f"{argument} must lie between 0 and 1, such as 0.95, not {value!r}.")
+        usual = {"alpha": 0.05, "power": 0.8}.get(argument, 0.95)
+        raise InputError(
+            f"{argument} must lie between 0 and 1, such as {usual}, not {brief(value)}."
+        )
     return float(value)

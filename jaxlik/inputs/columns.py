@@ -19,11 +19,13 @@ class Column(NamedTuple):
     """A column's values and which of its rows are missing, if any are.
 
     The values are bool, int64 or float64, or objects if the column does not hold numbers. Missing
-    cells hold a stand-in, so that a column of whole numbers with gaps stays whole.
+    cells hold a stand-in, so that a column of whole numbers with gaps stays whole. A categorical
+    column holds codes, which are positions in `categories`.
     """
 
     values: np.ndarray
     missing: np.ndarray | None = None
+    categories: Any = None
 
     @property
     def is_text(self) -> bool:
@@ -50,6 +52,8 @@ def read_column(value: Any, name: str) -> Column:
         return _from_frame(frame, name)
     if is_pandas(value):
         return _from_pandas(value, name)
+    if type(value).__module__.startswith("scipy.sparse"):
+        raise InputError(f"There is a sparse matrix in {name}. Make it dense with .toarray().")
     if isinstance(value, np.ma.MaskedArray):
         return _with_gaps(value.data, np.ma.getmaskarray(value), name)
     if not isinstance(value, np.ndarray | jax.Array | list | tuple | range | numbers.Number):
@@ -99,7 +103,7 @@ def _from_pandas(series: Any, name: str) -> Column:
         return _from_numpy(series.to_numpy(), name)
     if series.dtype == "category":
         codes = series.cat.codes.to_numpy()
-        return _with_gaps(codes, codes < 0, name)
+        return _with_gaps(codes, codes < 0, name)._replace(categories=series.cat.categories)
     gaps = series.isna().to_numpy()
     return _spread(np.asarray(series[~gaps].to_numpy()), gaps, name)
 
@@ -117,7 +121,8 @@ def _from_narwhals(series: Any, name: str) -> Column:
     declared = series.dtype == nw.Enum or series.implementation.is_pyarrow()
     categories = series.cat.get_categories().to_list() if declared else sorted(set(labels))
     codes = {label: code for code, label in enumerate(categories)}
-    return _spread(np.array([codes[label] for label in labels], dtype=int), gaps, name)
+    column = _spread(np.array([codes[label] for label in labels], dtype=int), gaps, name)
+    return column._replace(categories=categories)
 
 
 def _from_numpy(values: np.ndarray, name: str) -> Column:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import listing, unknown
-from jaxlik.inputs.domains import Ordered, ParameterDomain, Simplex, real
+from jaxlik.inputs.domains import Interval, Ordered, ParameterDomain, Simplex, real
 from jaxlik.inputs.layout import Layout, Path
 
 
@@ -183,9 +183,10 @@ class Coordinates:
             outside = np.where(self.held[entries], slack < 0, slack <= 0)
             if outside.any():
                 pairs = zip(names[entries][outside], theta[entries][outside], strict=True)
+                meaning = "" if isinstance(domain, Interval) else f" {domain.__doc__}"
                 raise InputError(
                     f"{role} has {listing(f'{name} = {value:g}' for name, value in pairs)}, which "
-                    f"is not inside {domain}. {domain.__doc__} Start values must lie strictly "
+                    f"is not inside {domain}.{meaning} Start values must lie strictly "
                     "inside their domain; fixed values may lie on its edge."
                 )
 

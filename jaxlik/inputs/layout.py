@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.inputs.checks import listing, unknown
+from jaxlik.inputs.checks import brief, listing, unknown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -89,7 +89,7 @@ def _numbers(xp: Any, value: Any, path: Path, role: str) -> Any:
         where = f" at {_name(path)!r}" if path else ""
         raise InputError(
             f"{role} must be a number, an array, a Series or a dict of these, "
-            f"but has {value!r:.80}{where}."
+            f"but has {brief(value)}{where}."
         ) from error
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.inputs.checks import unknown
+from jaxlik.inputs.checks import brief, unknown
 from jaxlik.inputs.columns import Column, as_frame, read_column
 from jaxlik.inputs.layout import Path, is_pandas
 
@@ -65,7 +65,7 @@ class Source:
         if data is None or isinstance(data, str | numbers.Number) or callable(data):
             raise InputError(
                 "The data must be an array, a list, a dict or tuple of these, or a frame, "
-                f"not {data!r:.60}."
+                f"not {brief(data)}."
             )
         self.shape = self._describe(data, ())
 
@@ -155,7 +155,7 @@ class Source:
 
     def keep(self, path: Path, values: np.ndarray) -> None:
         """Hold a private copy of a complete column in place of the user's own."""
-        self._columns[path] = Column(values)
+        self._columns[path] = self.column(path)._replace(values=values)
         self._raw[path] = values
 
 
@@ -246,7 +246,7 @@ class Text:
         example = next((x for x in cells[:10_000] if not isinstance(x, numbers.Number)), None)
         self.error = InputError(
             f"The function reads {column_name(path)}, which holds text or other values that are "
-            f"not numbers, such as {example!r:.60}. Encode it first: .astype('category') gives "
+            f"not numbers, such as {brief(example)}. Encode it first: .astype('category') gives "
             "codes from 0, pd.get_dummies gives indicators, and pd.to_numeric reads numbers."
         )
 

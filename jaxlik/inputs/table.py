@@ -47,7 +47,9 @@ class Table:
     @property
     def n_dropped(self) -> int:
         """Rows left out for a missing value or a weight of zero."""
-        return sum(self.source_sizes) - self.n_rows
+        pairs = zip(self.source_sizes, self.kept, strict=True)
+        # Kept positions never fall, and repeat where weights are written out.
+        return sum(n - 1 - int(np.count_nonzero(np.diff(k))) for n, k in pairs if k is not None)
 
     @cached_property
     def digest(self) -> str:
@@ -147,7 +149,7 @@ def take_rows(columns: Iterable[tuple[Any, tuple[int, int] | None]], rows: Any) 
 
 def _unread(source: Source, path: Path, n_rows: int, rows: np.ndarray) -> Any:
     try:
-        values, missing = source.column(path)
+        values, missing, _ = source.column(path)
     except InputError:  # a ragged or repeated column, which nothing reads
         return None
     if values.shape[:1] != (n_rows,):
@@ -167,7 +169,8 @@ def describe_rows(positions: np.ndarray, index: Any) -> str:
         text += f" and {len(positions) - 9:,} more"
     labels = positions[:9].tolist() if index is None else index[positions[:9]].tolist()
     if labels != positions[:9].tolist():
-        return f"{text} (counting from 0; index label{plural} {listing(map(repr, labels), 9)})"
+        shown = (repr(label) if isinstance(label, str) else label for label in labels)
+        return f"{text} (counting from 0; index label{plural} {listing(shown, 9)})"
     return f"{text} (counting from 0)"
 
 

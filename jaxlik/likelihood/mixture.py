@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlik.errors import InputError
+from jaxlik.inputs.checks import brief
 from jaxlik.inputs.layout import Layout
 from jaxlik.inputs.source import Source
 from jaxlik.likelihood.function import Exact, Inputs, Likelihood, weighted_sum
@@ -70,7 +71,7 @@ def mixture(joint: Any) -> Mixture:
         array([ 1., 10.])
     """
     if not callable(joint):
-        raise InputError(f"jl.mixture needs a function of params and data, not {joint!r:.60}.")
+        raise InputError(f"jl.mixture needs a function of params and data, not {brief(joint)}.")
     return Mixture(joint)
 
 

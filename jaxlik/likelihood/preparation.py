@@ -1,6 +1,7 @@
 """From what a user passes to `Model` and `fit`, to a checked `Problem`."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,9 @@ from jaxlik.inputs.layout import Layout, Path
 from jaxlik.inputs.source import Source, Text, assemble, column_name
 from jaxlik.inputs.table import Table
 from jaxlik.likelihood.problem import Problem
-from jaxlik.tracing.audit import check_broadcast, check_indexing
+from jaxlik.likelihood.weighting import with_repeats
+from jaxlik.tracing.audit import check_broadcast, check_indexing, is_mean
+from jaxlik.tracing.labels import check_labels
 from jaxlik.tracing.mistakes import explained
 from jaxlik.tracing.reading import read
 
@@ -76,12 +79,23 @@ def _check_terms(problem: Problem) -> None:
     if others or leaf.path:
         raise InputError("loglik must return an array with a term for each row, not a dict.")
     check_broadcast(problem.reading, n)
+    if problem.is_total and is_mean(problem.reading.graph, n):
+        warnings.warn(
+            f"loglik returns a mean over the rows, which makes standard errors {n**0.5:.3g} times "
+            "too large. Return the terms, or their sum.",
+            stacklevel=5,
+        )
     shape = leaf.shape
     # A model that conditions on its first rows, or pairs them up, has fewer terms than rows.
     if shape in ((), (1,), (n, 1)) or (len(shape) == 1 and n <= 2 * shape[0] <= 2 * n):
         return
     advice = "Sum over the other axes, so that each row gives one term."
-    if shape == (n, n):
+    if len(shape) == 1 and shape[0] < n:
+        advice = (
+            "If these are the terms of groups of rows, return their sum, and name the groups as "
+            "cluster= in jl.bootstrap. Or give the data a row for each group."
+        )
+    elif shape == (n, n):
         advice = (
             f"An array of shape ({n}, 1) was probably broadcast against one of shape ({n},): "
             "flatten it with .ravel()."
@@ -144,7 +158,8 @@ def prepare(
     if table.clusters is not None:
         problem.require_terms("cluster")
     check_indexing(reading, table, problem.anchor)
-    return problem
+    check_labels(layout, source, reading.paths)
+    return with_repeats(problem)
 
 
 def impossible_start(problem: Problem, point: np.ndarray, by_row: bool = True) -> InputError:

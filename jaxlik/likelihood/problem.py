@@ -92,6 +92,14 @@ class Problem:
         """This problem on other columns of the same shapes."""
         return replace(self, table=replace(self.table, columns=columns))
 
+    def written_out(self) -> "Problem":
+        """This problem with each row repeated as often as its whole weight says."""
+        assert self.table.weights is not None
+        rows = np.repeat(np.arange(self.table.n_rows), self.table.weights.astype(int))
+        return replace(
+            self, reading=self.reading.resized(len(rows)), table=self.table.repeated(rows)
+        )
+
     def theta(self, point: np.ndarray) -> np.ndarray:
         return self.coordinates.constrain(point, self.anchor)
 

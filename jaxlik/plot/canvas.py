@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from jaxlik.errors import InputError
+from jaxlik.inputs.checks import brief
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,7 +21,7 @@ def axes(ax: "Axes | None", **subplot: Any) -> Any:
 
         return plt.subplots(layout="constrained", subplot_kw=subplot)[1]
     if not isinstance(ax, Axes):
-        raise InputError(f"ax must be one matplotlib Axes, not {ax!r:.60}.")
+        raise InputError(f"ax must be one matplotlib Axes, not {brief(ax)}.")
     return ax
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.inputs.checks import fraction, listing
+from jaxlik.inputs.checks import brief, fraction, listing
 from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import Samples, Source, column_name
 from jaxlik.inputs.table import Table
@@ -85,7 +85,7 @@ def ecdf(
     """
     level = None if level is None else fraction("level", level)
     if cdf is not None and not callable(cdf):
-        raise InputError(f"cdf must be a function, such as scipy.stats.norm.cdf, not {cdf!r:.60}.")
+        raise InputError(f"cdf must be a function, such as scipy.stats.norm.cdf, not {brief(cdf)}.")
     samples = data if isinstance(data, Samples) else [data]
     tables = [_read(sample, column, weights, missing) for sample in samples]
     curves = [_steps(table) for table in tables]

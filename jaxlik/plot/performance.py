@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.inputs.checks import unknown
+from jaxlik.inputs.checks import brief, unknown
 from jaxlik.plot.canvas import MUTED, axes, finish, plain
 from jaxlik.plot.simulations import categories, legend_above, shift, style, varying
 from jaxlik.report import percent
@@ -73,7 +73,7 @@ def study(
         InputError: If there is no such parameter, or no estimator has this measure of it.
     """
     if not isinstance(result, Study):
-        raise InputError(f"plot.study needs the result of jl.study, not {result!r:.60}.")
+        raise InputError(f"plot.study needs the result of jl.study, not {brief(result)}.")
     is_calibration, table = isinstance(result, Calibration), result._table
     series = "interval" if is_calibration else "estimator"
     measure = measure or ("coverage" if is_calibration else "estimates")

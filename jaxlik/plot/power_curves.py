@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.inputs.checks import unknown
+from jaxlik.inputs.checks import brief, unknown
 from jaxlik.plot.canvas import ACCENT, MUTED, axes, finish, plain
 from jaxlik.plot.simulations import captions, categories, legend_above, shift, style, varying
 from jaxlik.studies.measures import wilson_limits
@@ -34,7 +34,7 @@ def power(result: Power, x: str | None = None, *, ax: Any = None) -> "Axes":
     """
     if not isinstance(result, Power):
         raise InputError(
-            f"plot.power needs the result of jl.power or jl.sample_size, not {result!r:.60}."
+            f"plot.power needs the result of jl.power or jl.sample_size, not {brief(result)}."
         )
     table, names = result._table, list(result._scenarios)
     if x is not None and x not in names:

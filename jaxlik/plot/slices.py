@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
-from jaxlik.inputs.checks import listing, unknown
+from jaxlik.inputs.checks import brief, listing, unknown
 from jaxlik.inputs.coordinates import Coordinates
 from jaxlik.inputs.domains import Simplex
 from jaxlik.likelihood.function import Inputs, Likelihood
@@ -56,7 +56,7 @@ def checked_range(argument: str, given: Any) -> tuple[float, float]:
     except (TypeError, ValueError):
         low = high = np.nan
     if not -np.inf < low < high < np.inf:
-        raise InputError(f"{argument} must be two finite numbers, (low, high), not {given!r:.60}.")
+        raise InputError(f"{argument} must be two finite numbers, (low, high), not {brief(given)}.")
     return low, high
 
 

@@ -22,6 +22,7 @@ from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.objective import PerLane
 from jaxlik.likelihood.preparation import call_start, is_random
 from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.weighting import needs_repeats
 from jaxlik.solvers.loop import TOLERANCE
 from jaxlik.solvers.refit import Drawn, Draws, Target
 from jaxlik.solvers.status import Status
@@ -196,7 +197,9 @@ class Fitter:
             return fit._problem
         with suppress(InputError):  # rows of weight zero stay, since they differ between lanes
             shared = {name: options[name] for name in ("fixed", "cluster", "missing")}
-            return self.model._prepare(data, override=options["start"], **shared)
+            problem = self.model._prepare(data, override=options["start"], **shared)
+            weights = Source(data).column(self._named("weights")[0]).values
+            return None if needs_repeats(problem, weights[problem.table.source_rows]) else problem
         return None
 
     def _start_of(self, problem: Problem, replaced: Mapping[Path, np.ndarray]) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxlik.fit import Fit
 from jaxlik.inference.derived import derive
 from jaxlik.inference.null import Restricted
 from jaxlik.inference.tables import wald_table
-from jaxlik.inputs.checks import fraction
+from jaxlik.inputs.checks import brief, fraction
 from jaxlik.repeated.fitter import Fitter, checked_options
 from jaxlik.repeated.job import Fields, FitJob, Summary
 from jaxlik.repeated.stacked import Stacked
@@ -62,7 +62,9 @@ class ManyFits(Reported):
                 raise IndexError(f"There are {len(self):,} data sets, so none has the number {i}.")
             return int(i) % len(self)
         if not isinstance(i, str) or i not in self._index or not self._index.is_unique:
-            raise InputError(f"Choose a data set by its number or its unique label, not {i!r:.60}.")
+            raise InputError(
+                f"Choose a data set by its number or its unique label, not {brief(i)}."
+            )
         return int(self._index.get_loc(i))
 
     def sample(self, i: int | str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.inputs.checks import choice, whole_number
+from jaxlik.inputs.checks import brief, choice, whole_number
 from jaxlik.likelihood.long import LEAST_ROWS, LongObjective
 from jaxlik.likelihood.preparation import impossible_start
 from jaxlik.likelihood.problem import Problem
@@ -48,7 +48,7 @@ class Settings:
         elif not all(callable(getattr(self.method, name, None)) for name in ("init", "update")):
             raise InputError(
                 f"method must be one of {', '.join(METHODS)}, or an optax optimiser such as "
-                f"optax.adam(0.05), not {self.method!r:.60}."
+                f"optax.adam(0.05), not {brief(self.method)}."
             )
         is_cheap = self.name not in ("newton", *_CURVATURES)
         default = _MAX_CHEAP_ITERATIONS if is_cheap else MAX_ITERATIONS

@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxlik.engine import replicate_key
 from jaxlik.errors import InputError
+from jaxlik.inputs.checks import brief
 from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import Shape, Source, assemble, column_name
 from jaxlik.studies.scenarios import Scenario, asked_for, require_given, where
@@ -104,7 +105,7 @@ class Generated:
     def of(cls, generate: Any, scenario: Scenario) -> "Generated":
         """Trace `generate(key, **scenario)`."""
         if not callable(generate):
-            raise InputError(f"generate must be a function of a key, not {generate!r:.60}.")
+            raise InputError(f"generate must be a function of a key, not {brief(generate)}.")
         values = asked_for(generate, scenario, skip=1, is_open=True)
         require_given(generate, values, "generate", skip=1)
         data_sets = cls(trace(_CallGenerator(), generate, values), scenario)

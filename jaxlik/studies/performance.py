@@ -9,7 +9,7 @@ import numpy as np
 from jaxlik import engine
 from jaxlik.errors import InputError
 from jaxlik.inference.tables import wald_limits
-from jaxlik.inputs.checks import fraction, whole_number
+from jaxlik.inputs.checks import brief, fraction, whole_number
 from jaxlik.inputs.layout import Layout
 from jaxlik.model import Model
 from jaxlik.repeated.fitter import Fitter
@@ -27,7 +27,7 @@ def _checked(estimators: Any) -> dict[Hashable, Any]:
     if not isinstance(estimators, Mapping) or not estimators:
         raise InputError(
             "estimators must be a dict from labels to estimators, such as {'mean': jnp.mean}, "
-            f"not {estimators!r:.60}."
+            f"not {brief(estimators)}."
         )
     checked = {}
     for label, given in estimators.items():

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.inputs.checks import listing
+from jaxlik.inputs.checks import brief, listing
 
 Scenario = Mapping[str, Any]
 MOST_SCENARIOS = 10_000
@@ -46,7 +46,7 @@ def expand(grid: Any, reserved: Collection[str]) -> list[Scenario]:
         rows = [{}] if grid is None else grid
         rows = rows.to_dict("records") if hasattr(rows, "columns") else rows
         if not isinstance(rows, Sequence) or not all(isinstance(row, Mapping) for row in rows):
-            raise InputError(f"{_FORM}, not {grid!r:.60}.")
+            raise InputError(f"{_FORM}, not {brief(grid)}.")
         count = len(rows)
     if not 1 <= count <= MOST_SCENARIOS:
         raise InputError(f"grid must give from 1 to {MOST_SCENARIOS:,} scenarios, not {count:,}.")

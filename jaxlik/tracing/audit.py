@@ -20,6 +20,7 @@ from jaxlik.tracing.graph import Graph, Node, apply
 from jaxlik.tracing.reading import Reading
 
 _INDEXING = ("gather", "dynamic_slice", "scatter-add")
+_PASSING = ("neg", "reshape", "broadcast_in_dim", "concatenate", "convert_element_type")
 
 
 def _out_of_range(node: Node, operands: list[Any]) -> tuple[Array, Array, Any] | None:
@@ -133,6 +134,18 @@ def check_function_indexing(graph: Graph, role: str, theta: np.ndarray) -> None:
                 f"{role} uses the index {index} on an axis of length {size}. JAX would silently "
                 "use another entry. Indices count from 0."
             )
+
+
+def is_mean(graph: Graph, n_rows: int) -> bool:
+    """Whether the result is a sum over the rows divided by their number, up to its sign."""
+    makers = {value: node for node in graph.nodes for value in node.outputs}
+    node = makers.get(graph.outputs[0])
+    while node is not None and node.op in _PASSING and len(node.inputs) == 1:
+        node = makers.get(node.inputs[0])
+    if node is None or node.op != "div" or node.inputs[0] not in makers:
+        return False
+    divisor = graph.constants.get(node.inputs[1], 0)
+    return makers[node.inputs[0]].op == "reduce_sum" and bool(np.array_equal(divisor, n_rows))
 
 
 def check_broadcast(reading: Reading, n_rows: int) -> None:

@@ -1,5 +1,6 @@
 """Turning JAX's tracing errors into messages that say what to change."""
 
+import re
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from jaxlik.errors import InputError
 from jaxlik.inputs.source import Text
 
 _PACKAGE = str(Path(__file__).parents[1]) + "/"
+_BY_POSITION = "Arrays arrive without their labels, so index by position, as in params['beta'][1]"
 _ADVICE: tuple[tuple[type[Exception], str], ...] = (
     (
         errors.TracerArrayConversionError,
@@ -69,6 +71,12 @@ def explained(role: str, texts: Sequence[Text] = ()) -> Iterator[None]:
         advice = f"failed with {type(error).__name__}: {detail}"
         if isinstance(error, KeyError):
             advice += ". If that is a parameter, give it a start value"
+            if re.search(r"\w\[.+\]", detail):
+                advice = f"asks for {detail}, which is a flat name. {_BY_POSITION}"
+        elif "does not support string indexing" in detail:
+            advice += f". {_BY_POSITION}"
+        elif "has no attribute" in detail and re.search("Tracer|'dict'", detail):
+            advice += ". It receives dicts of JAX arrays, as in params['a'] * data['x'], not pandas"
         elif "Indexer must have integer" in detail:
             advice += ". Store a column that is used as an index as integers or as a Categorical"
         advice = next((text for kind, text in _ADVICE if isinstance(error, kind)), advice)

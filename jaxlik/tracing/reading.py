@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.errors import InputError
+from jaxlik.inputs.checks import brief
 from jaxlik.inputs.layout import Layout, Path
 from jaxlik.inputs.source import Shape, Source, Text, assemble
 from jaxlik.inputs.table import Table, count_rows, read_table
 from jaxlik.tracing.capture import capture, keeping
 from jaxlik.tracing.graph import Graph
+from jaxlik.tracing.labels import check_categories
 from jaxlik.tracing.mistakes import explained
 from jaxlik.tracing.rows import keeps_rows_apart
 from jaxlik.tracing.snapshot import Snapshot
@@ -42,8 +44,25 @@ class Call:
         """Call the function. `supply` gives each column that it looks up."""
         data = assemble(self.shape, supply, lazy=True)
         leading = () if self.params is None else (self.params.unflatten(theta),)
-        with explained(self.role, texts):
-            return self.snapshot.function(*leading, data)
+        try:
+            with explained(self.role, texts):
+                return self.snapshot.function(*leading, data)
+        except InputError as error:
+            if not self._seems_swapped(error):
+                raise
+            raise InputError(
+                f"{self.role} may have its arguments in the wrong order: it is called with "
+                f"the parameters first, and then the data. {error}"
+            ) from error
+
+    def _seems_swapped(self, error: InputError) -> bool:
+        """Whether a column was sought among the parameters, or a parameter among the columns."""
+        if self.params is None or self.shape.kind is not dict:
+            return False
+        if isinstance(cause := error.__cause__, KeyError):
+            return any(cause.args == (key,) for key, _ in self.shape.content)
+        names = (leaf.path[0] for leaf in self.params.leaves if leaf.path)
+        return any(f"no column {name!r}." in str(error) for name in names)
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,7 +202,7 @@ def _known_readings(call: Call) -> dict[tuple[Path, ...], dict[Any, Reading]]:
 def trace(function: Any, source: Source, role: str, params: Layout | None = None) -> Reading:
     """Trace `function(params, data)`, or `function(data)` if there are no parameters."""
     if not callable(function):
-        raise InputError(f"{role} must be a function, not {function!r:.60}.")
+        raise InputError(f"{role} must be a function, not {brief(function)}.")
     call = Call(Snapshot(function), role, source.shape, params)
 
     def types(paths: Sequence[Path], as_numbers: bool = False) -> Any:
@@ -225,6 +244,7 @@ def read(
             raise Text(path, source.column(path)).error
         types.update(reading.looked_up)
         reading = _trace(reading.call, tuple(types.items()), (*reading.paths, *extra))
+    check_categories(reading.graph, reading.paths, source, role)
     dtypes = {path: kind[1] for path, kind in reading.looked_up if kind is not None}
     table = read_table(source, {path: dtypes[path] for path in reading.paths}, **options)
     if table.n_dropped:

@@ -246,6 +246,9 @@ def test_mistakes_are_refused():
     fit = models.line.fit(DATA)
     separated = models.unconverged(models.line, {**DATA, "y": (X > 0) * 1.0})
     outside = jl.Model(lambda p, y: models.logistic(y, p["a"] + p["b"] * X), LINE).fit(DATA["y"])
+    trend = jl.Model(
+        lambda p, d: models.logistic(d["y"], p["a"] + p["b"] * jnp.arange(len(d["y"]))), LINE
+    )
     for arguments, options, message in [
         ([separated], {}, "status is diverged"),
         ([fit, DATA], {}, "its own data"),
@@ -254,7 +257,7 @@ def test_mistakes_are_refused():
         ([fit], {"of": lambda p: jnp.log(-p["b"])}, "not finite"),
         ([outside], {"kind": "cases"}, "from outside its data"),
         ([summed.fit(DATA)], {"kind": "bayesian"}, "scalar total"),
-        ([centred.fit(DATA, weights="w")], {}, "ignores their weights"),
+        ([trend.fit(DATA, weights="w")], {"kind": "block"}, "ignores their weights"),
         ([poisson.fit(DATA, cluster="id")], {"kind": "parametric"}, "trusts the likelihood"),
     ]:
         with pytest.raises(jl.InputError, match=message):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlik.errors import InputError
-from jaxlik.inputs.checks import unknown
+from jaxlik.inputs.checks import brief, unknown
 from jaxlik.inputs.domains import Integers, Interval
 from jaxlik.inputs.layout import Layout, Path
 from jaxlik.inputs.source import Source, Text
@@ -36,7 +36,7 @@ class Declaration:
         """Check the form of the two arguments."""
         if simulator is not None and not callable(simulator):
             raise InputError(
-                f"simulator must be a function of key, params and data, not {simulator!r:.60}."
+                f"simulator must be a function of key, params and data, not {brief(simulator)}."
             )
         if response is None and simulator is None:
             return None
@@ -89,7 +89,7 @@ def _flat_domains(response: Any, path: Path) -> Iterator[tuple[Path, ResponseDom
     else:
         raise InputError(
             f"response must give a domain for each response column, as in {{'y': jl.counts}}, but "
-            f"has {response!r:.60}. The domains are jl.binary, jl.counts, jl.integers(low, high), "
+            f"has {brief(response)}. The domains are jl.binary, jl.counts, jl.integers(low, high), "
             "jl.real, jl.positive, jl.unit_interval and jl.interval(low, high)."
         )
 

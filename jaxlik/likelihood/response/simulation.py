@@ -1,6 +1,6 @@
 """Drawing data sets from a model at a fixed point."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -76,8 +76,7 @@ def unweighted(problem: Problem, purpose: str = "Simulating") -> Problem:
             f"{purpose} would need {weights.sum():,.0f} rows for this fit, the sum of its "
             f"weights; the limit is {MOST_WEIGHTED_ROWS:,}. Resample cases instead."
         )
-    rows = np.repeat(np.arange(table.n_rows), weights.astype(int))
-    return replace(problem, reading=problem.reading.resized(len(rows)), table=table.repeated(rows))
+    return problem.written_out()
 
 
 def simulator(problem: Problem, point: np.ndarray) -> Simulator:

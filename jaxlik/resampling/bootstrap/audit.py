@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxlik.errors import InputError
+from jaxlik.inputs.source import column_name
+from jaxlik.inputs.table import Table
 from jaxlik.resampling.bootstrap.design import Design
 from jaxlik.tracing.graph import Graph
 from jaxlik.tracing.reading import Reading
+
+_LEAST_GROUPS = 8  # fewer are more likely the levels of a covariate
 
 Evaluate = Callable[[tuple[np.ndarray, ...]], np.ndarray]  # from a table's columns
 
@@ -80,6 +84,40 @@ def _only_groups_rows(graph: Graph, column: int) -> bool:
         else:
             reached.update(node.outputs)
     return groups and reached.isdisjoint(graph.outputs)
+
+
+def _adds_over_rows(table: Table, evaluate: Evaluate) -> bool:
+    """Whether two data sets that share out two copies of the rows give twice the usual total."""
+    rng, rows = np.random.default_rng(0), np.arange(table.n_rows)
+    halves = rng.permutation(np.tile(rows, 2)).reshape(2, -1)
+    first, second = (evaluate(table.take(half)).sum() for half in halves)
+    return _agree(first + second, 2 * evaluate(table.columns).sum())
+
+
+def refuse_grouped_rows(reading: Reading, table: Table, evaluate: Evaluate) -> None:
+    """Refuse to resample single rows of a likelihood that combines them by group."""
+    graph = reading.graph
+    if len(table.sizes) > 1 or not graph.uses("scatter-add"):
+        return
+    indexes = {node.inputs[1] for node in graph.nodes if node.op == "scatter-add"}
+    values = graph.inputs[len(graph.inputs) - len(table.columns) :]
+    for k, (path, column) in enumerate(zip(table.paths, table.columns, strict=True)):
+        if column.ndim != 1 or not indexes & graph.downstream([values[k]]):
+            continue
+        names, codes = np.unique(column, return_inverse=True)
+        # Mere labels can be exchanged; the tied times of a Cox model cannot.
+        renamed = (*table.columns[:k], np.roll(names, 1)[codes], *table.columns[k + 1 :])
+        if (
+            len(names) >= _LEAST_GROUPS
+            and _agree(evaluate(renamed).sum(), evaluate(table.columns).sum())
+            and not _adds_over_rows(table, evaluate)
+        ):
+            raise InputError(
+                f"This likelihood combines the rows that share a value of {column_name(path)}, as "
+                "a random effect does, and resampling single rows would change those groups. Give "
+                "that column as cluster= to draw whole groups, or as strata= to draw within each. "
+                "If the rows are independent, give kind='cases'."
+            )
 
 
 def with_labels(design: Design, reading: Reading, evaluate: Evaluate) -> Design:

@@ -107,6 +107,9 @@ class Fitted:
         moves_rows = kind not in ("parametric", "bayesian")
         if link is Dependence.ORDERED and moves_rows:
             _check_order(problem, kind)
+        is_plain = all(x is None for x in (kind, request.cluster, request.strata))
+        if link is Dependence.SYMMETRIC and is_plain and problem.table.clusters is None:
+            audit.refuse_grouped_rows(problem.reading, problem.table, partial(problem.terms, point))
         is_counted = link is Dependence.NONE or kind == "bayesian"
         if (
             problem.table.weights is not None

@@ -7,7 +7,7 @@ from jaxlik import engine
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inference.statistics import ALTERNATIVES
-from jaxlik.inputs.checks import choice, whole_number
+from jaxlik.inputs.checks import brief, choice, whole_number
 from jaxlik.resampling.significance.design import Design
 from jaxlik.resampling.significance.ratios import permute_ratio, simulate_ratio
 from jaxlik.resampling.significance.result import ResamplingTest
@@ -118,7 +118,7 @@ def bootstrap_test(
             replicate has a value.
     """
     if not isinstance(fit, Fit):
-        raise InputError(f"bootstrap_test needs a fit, from model.fit(data), not {fit!r:.60}.")
+        raise InputError(f"bootstrap_test needs a fit, from model.fit(data), not {brief(fit)}.")
     count = whole_number("n_resamples", n_resamples, most=engine.MAX_COUNT)
     options = engine.Options(seed, progress, batch_size, checkpoint, executor)
     return simulate_ratio(fit, null, count, options)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.inputs.checks import unknown
+from jaxlik.inputs.checks import brief, unknown
 from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import Source
 from jaxlik.inputs.table import Table
@@ -51,7 +51,7 @@ def select(table: Table, given: Any, argument: str, role: str) -> Cells:
     )
     names = given if is_several else [given]
     if given is False or not names or not all(map(_is_name, names)):
-        raise InputError(f"{argument} must name a column or list several, but is {given!r:.60}.")
+        raise InputError(f"{argument} must name a column or list several, but is {brief(given)}.")
     columns = dict(zip(table.paths, table.columns, strict=True))
     cells: Cells = {}
     for name in names:
