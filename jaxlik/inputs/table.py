@@ -1,7 +1,7 @@
 """The columns that a function reads: complete, of one length, and safe from later edits."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -71,8 +71,10 @@ class Table:
 
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, ...]:
         """The columns at these row numbers, which keep each sample in its own range."""
-        pairs = zip(self.columns, self.segments(), strict=True)
-        return take_rows(pairs, rows)
+        return tuple(
+            column if span is None else column[rows[span[0] : span[1]] - span[0]]
+            for column, span in zip(self.columns, self.segments(), strict=True)
+        )
 
     def _positions(self, sample: int) -> np.ndarray:
         kept = self.kept[sample]
@@ -137,14 +139,6 @@ class Table:
             )
 
         return assemble(self.source.shape, supply, lazy=False)
-
-
-def take_rows(columns: Iterable[tuple[Any, tuple[int, int] | None]], rows: Any) -> tuple[Any, ...]:
-    """Gather rows from pairs of a column and its segment, in NumPy or in JAX."""
-    return tuple(
-        column if span is None else column[rows[span[0] : span[1]] - span[0]]
-        for column, span in columns
-    )
 
 
 def _unread(source: Source, path: Path, n_rows: int, rows: np.ndarray) -> Any:

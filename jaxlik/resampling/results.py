@@ -10,9 +10,16 @@ from jaxlik.engine import Seed, seed_words
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import whole_number
 from jaxlik.report import Reported
-from jaxlik.solvers.status import BOUNDARY, CONVERGED, DIVERGED, FAILED, STATUSES, Status
-from jaxlik.solvers.status import count_failures as count_failures
-from jaxlik.solvers.status import describe_failures as describe_failures
+from jaxlik.solvers.status import (
+    BOUNDARY,
+    CONVERGED,
+    DIVERGED,
+    FAILED,
+    STATUSES,
+    Status,
+    count_failures,
+    describe_failures,
+)
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,6 +7,7 @@ import numpy as np
 from jaxlik.likelihood.function import Local, OuterProduct
 from jaxlik.likelihood.objective import Objective
 from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.response import expected_information
 from jaxlik.solvers.lanes import choose
 from jaxlik.solvers.loop import climb
 from jaxlik.solvers.quadratic import apply, dot, natural_scale
@@ -95,8 +96,6 @@ class Fisher:
         self.best = np.full(len(starts), -np.inf)
 
     def __call__(self, points: np.ndarray, lanes: np.ndarray) -> Local:
-        from jaxlik.likelihood.response import expected_information
-
         value, score, information = self.exact(points, lanes)
         # A trial that will be refused needs no expectation, which may not even exist there.
         wanted = np.isfinite(value) & (value > self.best[lanes] - 1e-3 - 1e-13 * np.abs(value))

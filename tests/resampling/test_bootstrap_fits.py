@@ -11,7 +11,7 @@ import pytest
 from jax.scipy import stats
 
 import jaxlik as jl
-from jaxlik.resampling.bootstrap import METHODS, bootstrap_limits, intervals
+from jaxlik.resampling.bootstrap import METHODS, intervals
 from tests import models
 
 RNG = np.random.default_rng(3)
@@ -282,10 +282,9 @@ def test_intervals_of_fits_cover_without_compiling_again(compilations):
     rng, covered = np.random.default_rng(0), dict.fromkeys(["bca", "studentized"], 0)
     for seed in range(150):
         fit = poisson.fit({"count": rng.negative_binomial(3, 0.5, 60)}, cov_type="sandwich")
-        parts = fit._problem, fit._solution, fit._search.starts
+        result = jl.bootstrap(fit, n_resamples=199, seed=seed, progress=False)
         for method in covered:
-            options = {"method": method, "level": 0.9, "n_resamples": 199, "seed": seed}
-            lower, upper = bootstrap_limits(*parts, cov_type="sandwich", **options)[:, 0]
+            lower, upper = result.confint(0.9, method).iloc[0]
             covered[method] += (lower < 3 < upper) / 150
         if seed == 75:
             compilations.clear()

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 import jaxlik as jl
-from jaxlik.stats import sort
 from jaxlik.stats.quantiles import METHODS
+from jaxlik.stats.sorting import sort
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 

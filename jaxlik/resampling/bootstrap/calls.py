@@ -6,19 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.engine import MAX_COUNT, Options, Replicates, Seed
+from jaxlik.engine import MAX_COUNT, Options, Seed
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
-from jaxlik.inference.derived import Derived, derive
 from jaxlik.inputs.checks import listing, whole_number
-from jaxlik.likelihood.problem import Problem
 from jaxlik.resampling.bootstrap.design import Request
 from jaxlik.resampling.bootstrap.fits import Fitted
 from jaxlik.resampling.bootstrap.result import Bootstrap
 from jaxlik.resampling.bootstrap.statistics import Statistic
 from jaxlik.resampling.results import require_success
-from jaxlik.solvers.status import is_converged
-from jaxlik.solvers.verdict import Solution
 
 
 def bootstrap(
@@ -92,8 +88,10 @@ def bootstrap(
     else:
         subject = Statistic.of(statistic, data, request, missing)
     done = subject.run(count, options)
-    require_success(done.outputs["status"], "resamples", subject.advice)
-    return _result(subject, done, replace(options, checkpoint=options.folder))
+    values, status = done.outputs["values"], done.outputs["status"]
+    require_success(status, "resamples", subject.advice)
+    options = replace(options, checkpoint=options.folder)
+    return Bootstrap(subject.names, values, status, done.seed, subject, options)
 
 
 def _fitted(fit: Fit, of: Any, request: Request) -> Fitted:
@@ -102,60 +100,8 @@ def _fitted(fit: Fit, of: Any, request: Request) -> Fitted:
             f"Only a converged fit can be bootstrapped, but this one's status is {fit.status}. "
             + fit.message
         )
-    problem = fit._problem
-    derived = None if of is None else derive(of, problem.coordinates.layout)
-    fitted = Fitted.prepared(
-        problem, fit._solution, fit._search.starts, fit.cov_type, derived, request
-    )
+    fitted = Fitted.prepared(fit, fit._derive(of), request)
     if (bad := ~np.isfinite(fitted.estimate)).any():
         names = listing(np.array(fitted.names)[bad])
         raise InputError(f"of is not finite at the estimates, in {names}.")
     return fitted
-
-
-def _result(subject: Fitted | Statistic, done: Replicates, options: Options) -> Bootstrap:
-    values, status = done.outputs["values"], done.outputs["status"]
-    result = Bootstrap(subject.names, values, status, done.seed, subject, options)
-    if "errors" in done.outputs:
-        vars(result)["_errors"] = done.outputs["errors"]
-    return result
-
-
-def bootstrap_limits(
-    problem: Problem,
-    solution: Solution,
-    starts: np.ndarray,
-    *,
-    method: str | None,
-    level: float,
-    n_resamples: int,
-    seed: Seed,
-    cov_type: str = "hessian",
-    of: Derived | None = None,
-    **request: Any,
-) -> np.ndarray:
-    """The limits for one data set of a study, with rows for the lower and the upper.
-
-    They are NaN if the fit has not converged, or if every replicate fails.
-
-    Args:
-        problem: The data set and the model.
-        solution: Its fit, as one lane.
-        starts: That fit's starts, with shape (starts, free).
-        method: As for `confint`.
-        level: The confidence level.
-        n_resamples: The number of refits.
-        seed: An integer, a key, or two 32-bit words.
-        cov_type: The standard errors of a studentized interval.
-        of: The quantities wanted, or None for the parameters.
-        **request: Any of `kind`, `strata`, `cluster` and `block_length`.
-    """
-    unknown = np.full((2, len((problem if of is None else of).names)), np.nan)
-    if not is_converged(solution.status[0]):
-        return unknown
-    subject = Fitted.prepared(problem, solution, starts, cov_type, of, Request(**request))
-    options = Options(seed, progress=False)
-    done = subject.run(n_resamples, options, with_errors=method == "studentized")
-    if not is_converged(done.outputs["status"]).any():
-        return unknown
-    return _result(subject, done, options)._limits(level, method).values

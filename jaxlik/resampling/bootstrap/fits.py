@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxlik import engine
 from jaxlik.errors import InputError
+from jaxlik.fit import Fit
 from jaxlik.inference import delta
 from jaxlik.inference.covariance import free_covariance, require_trust
 from jaxlik.inference.derived import Derived
@@ -89,15 +90,8 @@ class Fitted:
     precision: ClassVar[float] = 2e-4
 
     @classmethod
-    def prepared(
-        cls,
-        problem: Problem,
-        solution: Solution,
-        starts: np.ndarray,
-        cov_type: str,
-        of: Derived | None,
-        request: Request,
-    ) -> "Fitted":
+    def prepared(cls, fit: Fit, of: Derived | None, request: Request) -> "Fitted":
+        problem, solution, cov_type = fit._problem, fit._solution, fit.cov_type
         point, kind = solution.point[0], request.kind
         if kind == "parametric":
             require_trust(cov_type, "kind='parametric'", "Resample cases instead.")
@@ -122,7 +116,7 @@ class Fitted:
             design = audit.with_labels(design, problem.reading, partial(problem.terms, point))
         if problem.table.clusters is not None and design.clusters is not None:
             problem = replace(problem, table=replace(problem.table, clusters=design.clusters.codes))
-        return cls(problem, solution, starts, cov_type, of, design, is_counted)
+        return cls(problem, solution, fit._search.starts, cov_type, of, design, is_counted)
 
     @property
     def names(self) -> tuple[str, ...]:

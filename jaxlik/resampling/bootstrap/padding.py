@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlik.errors import InputError
+from jaxlik.stats import quantile
 from jaxlik.tracing.capture import signature
 from jaxlik.tracing.graph import Graph, Node, digest_of
 from jaxlik.tracing.reading import Reading
@@ -47,8 +48,6 @@ def _masked(axes: tuple[int, ...], fill: float, x: Array, size: Array) -> Array:
 
 
 def _median(x: Array, size: Array) -> Array:
-    from jaxlik.stats import quantile
-
     is_real = jnp.arange(len(x)) < size
     # The padding falls evenly on both sides, or else one more below.
     filled = jnp.where(is_real, x, jnp.where((len(x) - jnp.arange(len(x))) % 2, -jnp.inf, jnp.inf))

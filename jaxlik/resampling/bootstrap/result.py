@@ -15,8 +15,8 @@ from jaxlik.resampling.bootstrap.fits import Fitted
 from jaxlik.resampling.bootstrap.intervals import METHODS, Limits
 from jaxlik.resampling.bootstrap.resamples import weights_of
 from jaxlik.resampling.bootstrap.statistics import Statistic
-from jaxlik.resampling.results import ReplicateResult, describe_failures
-from jaxlik.solvers.status import is_converged
+from jaxlik.resampling.results import ReplicateResult
+from jaxlik.solvers.status import describe_failures, is_converged
 
 if TYPE_CHECKING:
     import pandas as pd

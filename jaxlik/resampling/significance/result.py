@@ -9,8 +9,9 @@ import numpy as np
 from jaxlik.inference.tails import Tails
 from jaxlik.inputs.layout import Layout
 from jaxlik.report import Report
-from jaxlik.resampling.results import ReplicateResult, describe_failures, require_success
+from jaxlik.resampling.results import ReplicateResult, require_success
 from jaxlik.resampling.significance.data_sets import DataSets
+from jaxlik.solvers.status import describe_failures
 
 if TYPE_CHECKING:
     import pandas as pd
