@@ -31,7 +31,7 @@ from jaxlik.report import number
 from jaxlik.solvers.quick import algebra
 from jaxlik.solvers.status import BOUNDARY, is_converged
 from jaxlik.solvers.verdict import Solution
-from jaxlik.tracing.compiler import is_small, quick_jit
+from jaxlik.tracing.compiler import jit_for
 from jaxlik.tracing.graph import digest_of
 
 _MOST_REPEATED_ROWS = 100_000
@@ -72,8 +72,8 @@ def _row_derivatives(
 
 @lru_cache(maxsize=256)
 def _compiled(likelihood: Likelihood) -> Any:
-    small = is_small(likelihood.n_terms * likelihood.coordinates.size)
-    return (quick_jit if small else jax.jit)(partial(_row_derivatives, likelihood))
+    cells = likelihood.n_terms * likelihood.coordinates.size
+    return jit_for(cells)(partial(_row_derivatives, likelihood))
 
 
 def _along(problem: Problem, point: np.ndarray, some: np.ndarray, basis: np.ndarray) -> Any:

@@ -16,12 +16,11 @@ from jaxlik.inputs.checks import listing
 from jaxlik.inputs.table import Table
 from jaxlik.resampling.picks import selecting
 from jaxlik.tracing.audit import check_broadcast, check_indexing
-from jaxlik.tracing.compiler import is_small, quick_jit
+from jaxlik.tracing.compiler import jit_for, one_core_jit
 from jaxlik.tracing.graph import Graph
 from jaxlik.tracing.reading import Reading
 
-# The engine keeps every core busy with a batch of its own, so splitting operations only costs time.
-_ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+ROLE = "The statistic"  # how messages refer to it
 # A tile takes this many times less than a cache-sized batch, and a batch this many times more.
 _TILING = 8
 _LEAST_BATCHES = 16  # to share among the cores
@@ -33,10 +32,14 @@ def working_bytes(graph: Graph) -> int:
     return 8 * (1 + sum(made[-2:]) + sum(math.prod(graph.shape(v)) for v in graph.inputs))
 
 
+def jit_for_few(graph: Graph) -> Callable[..., Any]:
+    """The `jit` that suits code which runs this graph only a few times."""
+    return jit_for(working_bytes(graph) // 8)
+
+
 @lru_cache(maxsize=256)
 def _compiled(graph: Graph) -> Callable[..., Any]:
-    compile_ = quick_jit if is_small(working_bytes(graph) // 8) else jax.jit
-    return compile_(lambda *arguments: graph(*arguments)[0])
+    return jit_for_few(graph)(lambda *arguments: graph(*arguments)[0])
 
 
 def evaluate(graph: Graph, *arguments: Any) -> np.ndarray:
@@ -75,7 +78,7 @@ class Applied:
         return selecting(self.graph)(*self.draw(arrays, seed_words, index))[0]
 
 
-@partial(jax.jit, static_argnums=(0, 4), compiler_options=_ONE_CORE)
+@partial(one_core_jit, static_argnums=(0, 4))
 def over_indices(
     replicate: Any, arrays: Any, seed_words: Array, indices: Array, tile: int | None = None
 ) -> Any:

@@ -19,7 +19,7 @@ from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import Shape, Source, assemble, column_name
 from jaxlik.studies.scenarios import Scenario, asked_for, require_given, where
 from jaxlik.studies.tracing import Traced, floats_of, trace
-from jaxlik.tracing.compiler import quick_options
+from jaxlik.tracing.compiler import quick_jit
 from jaxlik.tracing.mistakes import explained
 
 _WIDEST = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
@@ -88,7 +88,7 @@ class Generate:
         return tuple(columns[k] for k in self.positions)
 
 
-@partial(jax.jit, static_argnums=0, compiler_options=quick_options())
+@partial(quick_jit, static_argnums=0)
 def _one(traced: Traced, floats: Any, seed_words: Array, index: Array) -> list[Array]:
     return traced(data_words(seed_words, index), floats)
 

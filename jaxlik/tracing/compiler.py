@@ -9,7 +9,7 @@ import jax
 _MOST_CELLS_FOR_QUICK = 50_000
 
 
-def quick_options() -> dict[str, Any]:
+def _quick_options() -> dict[str, Any]:
     """The `compiler_options` that compile soonest, for code that does little work."""
     options: dict[str, Any] = {
         "xla_backend_optimization_level": 0,
@@ -26,8 +26,8 @@ def is_small(cells: int) -> bool:
 
 
 def quick_jit(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
-    """`jax.jit` with `quick_options`. JAX refuses to call the result inside another `jit`."""
-    return jax.jit(function, compiler_options=quick_options(), **jit_options)
+    """`jax.jit` at the least effort. JAX refuses to call the result inside another `jit`."""
+    return jax.jit(function, compiler_options=_quick_options(), **jit_options)
 
 
 def one_core_jit(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
@@ -36,7 +36,12 @@ def one_core_jit(function: Callable[..., Any], **jit_options: Any) -> Callable[.
     return jax.jit(function, compiler_options=options, **jit_options)
 
 
+def jit_for(cells: int) -> Callable[..., Any]:
+    """`quick_jit` for a function that handles few numbers, and otherwise `jax.jit`."""
+    return quick_jit if is_small(cells) else jax.jit
+
+
 def sized_jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit` or `quick_jit`, by the `cells` of the first argument, which is static."""
+    """As `jit_for`, by the `cells` of the first argument, which is static."""
     quick, usual = quick_jit(function, static_argnums=0), jax.jit(function, static_argnums=0)
     return lambda static, *rest: (quick if is_small(static.cells) else usual)(static, *rest)

@@ -33,13 +33,19 @@ from jaxlik.resampling.bootstrap.resamples import (
 )
 from jaxlik.resampling.picks import selecting
 from jaxlik.resampling.results import value_codes
-from jaxlik.resampling.statistic import Applied, StatisticJob, evaluate, observe, working_bytes
-from jaxlik.tracing.compiler import is_small, quick_jit
+from jaxlik.resampling.statistic import (
+    ROLE,
+    Applied,
+    StatisticJob,
+    evaluate,
+    jit_for_few,
+    observe,
+    working_bytes,
+)
 from jaxlik.tracing.graph import Graph
 from jaxlik.tracing.reading import Reading, read, trace
 
 NESTED_RESAMPLES = 100
-_ROLE = "The statistic"
 
 
 @lru_cache(maxsize=256)
@@ -61,14 +67,14 @@ def _read_weighted(statistic: Any, source: Source, missing: str) -> tuple[Readin
         return Layout(tuple(Leaf((k,), (n,), None, sum(sizes[:k])) for k, n in enumerate(sizes)))
 
     function = _taking_weights(statistic, source.is_samples)
-    reading = trace(function, source, _ROLE, layout(read_table(source, {}).sizes))
+    reading = trace(function, source, ROLE, layout(read_table(source, {}).sizes))
     dtypes = {path: kind[1] for path, kind in reading.looked_up if kind is not None}
     table = read_table(source, {path: dtypes[path] for path in reading.paths}, missing=missing)
     if table.n_dropped:
         reading = replace(reading, call=replace(reading.call, params=layout(table.sizes)))
         reading = reading.resized({path: table.sizes[source.sample_of(path)] for path in dtypes})
     if not reading.graph.downstream(reading.graph.inputs[:1]).issuperset(reading.graph.outputs):
-        raise InputError(f"{_ROLE} ignores its weights, so every replicate would be the same.")
+        raise InputError(f"{ROLE} ignores its weights, so every replicate would be the same.")
     return reading, table
 
 
@@ -130,7 +136,7 @@ class _LeftOut:
 def _over_lanes(graph: Graph, is_rare: bool) -> tuple[Callable[..., Any], int]:
     """A graph compiled for a fixed number of data sets, and that number."""
     width = engine.lanes_for(working_bytes(graph), most=4 if is_rare else 64)
-    compile_ = quick_jit if is_rare and is_small(working_bytes(graph) // 8) else jax.jit
+    compile_ = jit_for_few(graph) if is_rare else jax.jit
     return compile_(jax.vmap(lambda *arguments: selecting(graph)(*arguments)[0])), width
 
 
@@ -171,10 +177,10 @@ class Statistic:
             reading, table = _read_weighted(statistic, Source(data), missing)
             leading = (np.ones(table.n_rows),)
         else:
-            reading, table = read(statistic, Source(data), _ROLE, missing=missing)
+            reading, table = read(statistic, Source(data), ROLE, missing=missing)
         estimate, design = observe(reading, table, *leading), Design.of(table, request)
         if np.isinf(estimate).any():
-            raise InputError(f"{_ROLE} is infinite on the data themselves.")
+            raise InputError(f"{ROLE} is infinite on the data themselves.")
         if leading:
             return cls(reading, design, estimate)
 
@@ -194,7 +200,7 @@ class Statistic:
         """A graph for another number of rows, unless its result has another shape."""
         if graph.shape(graph.outputs[0]) != self.estimate.shape:
             raise InputError(
-                f"{_ROLE} returns more values when there are more rows, but resamples of "
+                f"{ROLE} returns more values when there are more rows, but resamples of "
                 "unequal clusters differ in size. Return a fixed number of values."
             )
         return graph

@@ -9,13 +9,11 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlik.resampling.statistic import working_bytes
-from jaxlik.tracing.compiler import is_small, quick_jit
+from jaxlik.resampling.statistic import jit_for_few
 from jaxlik.tracing.graph import Graph, Node, apply
 
 _TRIALS = 8
@@ -87,7 +85,7 @@ def _error(graph: Graph, salt: Array, *columns: Array) -> Array:
 
 @lru_cache(maxsize=256)
 def _compiled(graph: Graph) -> Callable[..., Array]:
-    return (quick_jit if is_small(working_bytes(graph) // 8) else jax.jit)(partial(_error, graph))
+    return jit_for_few(graph)(partial(_error, graph))
 
 
 def _errors(graph: Graph, data_set: Callable[[int], Sequence[np.ndarray]]) -> np.ndarray:

@@ -14,11 +14,17 @@ from jaxlik.resampling.significance.data_sets import DataSets
 from jaxlik.resampling.significance.design import Design, pooled_names
 from jaxlik.resampling.significance.result import ResamplingTest
 from jaxlik.resampling.significance.rounding import tie_tolerance, usual_tolerance
-from jaxlik.resampling.statistic import Applied, StatisticJob, evaluate, observe, working_bytes
+from jaxlik.resampling.statistic import (
+    ROLE,
+    Applied,
+    StatisticJob,
+    evaluate,
+    observe,
+    working_bytes,
+)
 from jaxlik.tracing.graph import Graph
 from jaxlik.tracing.reading import Reading, read, trace
 
-_ROLE = "The statistic"
 _REORDERINGS = 12
 
 
@@ -48,11 +54,11 @@ def _job(graph: Graph, arrangements: DataSets, count: int) -> StatisticJob:
 def _read(statistic: Any, source: Source, missing: str) -> tuple[Reading, Table]:
     """Trace the statistic so that any sample's rows can stand in any other."""
     if not source.is_samples:
-        return read(statistic, source, _ROLE, missing=missing)
-    names = pooled_names(source, trace(statistic, source, _ROLE).paths)
+        return read(statistic, source, ROLE, missing=missing)
+    names = pooled_names(source, trace(statistic, source, ROLE).paths)
     samples = range(len(source.shape.content))
     paths = [(sample, *name) for name in names for sample in samples]
-    reading, table = read(statistic, source, _ROLE, also=paths, missing=missing)
+    reading, table = read(statistic, source, ROLE, also=paths, missing=missing)
     types = {path: column.dtype for path, column in zip(table.paths, table.columns, strict=True)}
     shared = {path: np.result_type(*(types[s, *path[1:]] for s in samples)) for path in paths}
     if shared.items() <= types.items():
