@@ -14,7 +14,8 @@ from scipy import stats
 from timing import compile_for, least_seconds, timed
 
 import jaxlik as jl
-from jaxlik.random import counts, indices, multinomial
+from jaxlik.lanes import tally
+from jaxlik.random import indices, multinomial
 
 SIZES = (15, 1_000, 1_000_000)
 BATCH_ELEMENTS = 60_000
@@ -53,7 +54,7 @@ def jobs(lanes, n):
         "poisson(12)": sampler(jl.random.poisson, rng.poisson, 12),
         "poisson(1e6)": sampler(jl.random.poisson, rng.poisson, 1e6),
         "indices": sampler(indices, rng.choice, n),
-        "counts": (lambda key: counts(key, n, n), tallies),
+        "counts": (lambda key: tally(indices(key, n, (n,)), n, jnp.int32), tallies),
         "multinomial(1e9)": (
             lambda key: multinomial(key, 10**9, shares),
             lambda: rng.multinomial(10**9, shares, lanes),

@@ -1,4 +1,4 @@
-"""Loops written for a whole batch at once, in place of the ones `jax.vmap` would derive.
+"""Loops and indexing written for a whole batch at once, in the forms that XLA runs quickly.
 
 Under `vmap`, a loop runs every lane for as long as the slowest, through gathers and scatters.
 XLA's CPU backend compiles a loop over scalars to one native loop, which is far quicker.
@@ -9,7 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 
 def over_lanes(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -45,6 +47,23 @@ def write(array: Array, position: Array, value: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(
         array, value, position, 0, allow_negative_indices=False
     )
+
+
+def pick(array: ArrayLike, positions: ArrayLike) -> Array:
+    """`array[positions]`, for positions that are known to be in range."""
+    cells = jnp.asarray(array).at[positions]
+    return cells.get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def tally(positions: Array, size: int, dtype: DTypeLike) -> Array:
+    """How often each of `range(size)` occurs, for positions that are known to be in range."""
+    cells = jnp.zeros(size, dtype).at[positions]
+    return cells.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def full_batches(count: int, width: int) -> np.ndarray:
+    """`range(count)` in rows of one width, so that one compilation serves. The last repeats."""
+    return np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
 
 
 def unfused(function: Callable[[], Array]) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxlik.errors import InputError
+from jaxlik.random.bits import GOLDEN_GAMMA, is_key, mix
 
 Seed: TypeAlias = int | jax.Array | np.ndarray
 
@@ -30,7 +31,7 @@ def checked_seed(seed: Any) -> Seed:
         return int(seed)
     if not isinstance(seed, jax.Array | np.ndarray):
         raise InputError(f"seed must be an integer, a JAX key or None, not {seed!r}.")
-    if seed.shape == () and _is_typed(seed):
+    if seed.shape == () and is_key(seed):
         return seed
     if seed.shape == () and jnp.issubdtype(seed.dtype, jnp.integer):
         return int(seed)
@@ -73,11 +74,8 @@ def replicate_key(seed_words: ArrayLike, index: ArrayLike, impl: str = "philox4x
     words = jnp.asarray(seed_words).astype(jnp.uint64)
     half = np.uint64(32)
     # SplitMix64: every step is a bijection, whereas Philox's `fold_in` can collide.
-    step = jnp.asarray(index).astype(jnp.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    state = ((words[0] << half) | words[1]) + step
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    state ^= state >> np.uint64(31)
+    step = jnp.asarray(index).astype(jnp.uint64) * GOLDEN_GAMMA
+    state = mix(((words[0] << half) | words[1]) + step)
     data = jnp.stack([state >> half, state], axis=-1).astype(jnp.uint32)
     return jax.random.wrap_key_data(data, impl=impl)
 
@@ -86,7 +84,7 @@ def seed_to_json(seed: Seed) -> Any:
     """The form in which a checkpoint records a seed."""
     if isinstance(seed, int):
         return seed
-    impl = str(jax.random.key_impl(seed)) if _is_typed(seed) else None
+    impl = str(jax.random.key_impl(seed)) if is_key(seed) else None
     return {"key": _key_data(seed).tolist(), "impl": impl}
 
 
@@ -98,9 +96,5 @@ def seed_from_json(record: Any) -> Seed:
     return data if record["impl"] is None else jax.random.wrap_key_data(data, impl=record["impl"])
 
 
-def _is_typed(key: jax.Array | np.ndarray) -> bool:
-    return jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-
-
 def _key_data(key: jax.Array | np.ndarray) -> np.ndarray:
-    return np.asarray(jax.random.key_data(key) if _is_typed(key) else key)
+    return np.asarray(jax.random.key_data(key) if is_key(key) else key)

@@ -13,6 +13,7 @@ from jax import Array
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import brief
 from jaxlik.inputs.layout import Layout
+from jaxlik.lanes import full_batches
 from jaxlik.tracing.audit import check_function_indexing
 from jaxlik.tracing.capture import capture
 from jaxlik.tracing.graph import Graph
@@ -66,7 +67,7 @@ class Derived:
             return np.empty((0, self.layout.size, *tail))
         cells = max(kind.size for kind in self.graph.types) * max(tail, default=1)
         width = 1 if count < 4 else int(np.clip(_BATCH_CELLS // cells, 1, _WIDEST))
-        batches = np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
+        batches = full_batches(count, width)
         return np.concatenate([kernel(self.graph, thetas[batch]) for batch in batches])[:count]
 
 

@@ -23,7 +23,7 @@ from jaxlik.inference.null import Null, tangents
 from jaxlik.inference.outcome import TestResult
 from jaxlik.inference.signs import Signs
 from jaxlik.inference.statistics import check_test
-from jaxlik.inference.tails import Tails
+from jaxlik.inference.tails import UPWARD, Tails
 from jaxlik.inputs.checks import listing, whole_number
 from jaxlik.likelihood.function import Inputs, Likelihood
 from jaxlik.likelihood.problem import Problem
@@ -255,7 +255,7 @@ def _among_flips(units: Units, side: str, count: int, seed: Any) -> tuple[float,
     outputs = engine.run(job, limit or count, options, label="sign flips").outputs
     z, values = outputs["observed"][:1], outputs["values"][:, None]
     # The flips are symmetric about zero, so a two-sided test can count both tails.
-    fold = {"greater": np.positive, "less": np.negative, "two-sided": np.abs}[side]
+    fold = UPWARD[side]
     return float(z[0]), Tails(fold(z), np.array([_TIE]), fold(values), "greater", limit is not None)
 
 

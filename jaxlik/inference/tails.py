@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+# For each alternative, the map that makes the extreme values of a centred statistic the highest.
+UPWARD = {"greater": np.positive, "less": np.negative, "two-sided": np.abs}
 _CHUNK_CELLS = 2**20
 
 
@@ -66,10 +68,9 @@ class Tails(NamedTuple):
 
         def extremeness(values: np.ndarray) -> np.ndarray:
             z = (values - centre) / spread
-            z = {"greater": np.positive, "less": np.negative, "two-sided": np.abs}[side](z)
+            z = UPWARD[self.alternative](z)
             return np.where(np.isnan(z), np.inf, np.where(varies | np.isinf(z), z, -np.inf))
 
-        side = self.alternative
         bars = extremeness(self.observed)
         order = np.argsort(bars)
         bars = (bars - self.tolerance / spread - 1e-12)[order]

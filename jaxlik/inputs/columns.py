@@ -12,7 +12,7 @@ from jaxlik.errors import InputError
 from jaxlik.inputs.layout import is_pandas
 
 _NUMBER_TYPES = (numbers.Real, decimal.Decimal, np.bool_)
-_WIDEST = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
+WIDEST_TYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
 
 
 class Column(NamedTuple):
@@ -127,10 +127,10 @@ def _from_narwhals(series: Any, name: str) -> Column:
 
 def _from_numpy(values: np.ndarray, name: str) -> Column:
     kind = values.dtype.kind
-    if kind in _WIDEST:
+    if kind in WIDEST_TYPES:
         if kind == "u" and values.size and values.max() > np.iinfo(np.int64).max:
             kind = "f"
-        values = values.astype(_WIDEST[kind], copy=False)
+        values = values.astype(WIDEST_TYPES[kind], copy=False)
         # The minimum is NaN if any cell is, and needs no array of flags.
         if kind == "f" and values.size and np.isnan(values.min()):
             return _with_gaps(values, np.isnan(values), name)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlik.lanes import full_batches
 from jaxlik.likelihood.function import Blocked, Local
 from jaxlik.likelihood.lookahead import MOST_PARAMETERS, Iterates, look_ahead
 from jaxlik.special.kernels import compact
@@ -151,6 +152,6 @@ class Objective:
             results = [kernel(points[k], *self._select(lanes[k])) for k in range(count)]
             return np.array([np.asarray(result)[:end] for result in results])
         kernel = _kernel(task, local, self._structure, self._axes, False)
-        batches = np.minimum(np.arange(-(-count // width) * width), count - 1).reshape(-1, width)
+        batches = full_batches(count, width)
         pieces = [kernel(points[batch], *self._select(lanes[batch])) for batch in batches]
         return np.concatenate(pieces)[:count]

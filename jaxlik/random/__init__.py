@@ -3,7 +3,6 @@
 from jaxlik.random.continuous import beta, chisquare, gamma, t
 from jaxlik.random.discrete import multinomial as multinomial
 from jaxlik.random.discrete import poisson
-from jaxlik.random.integers import counts as counts
 from jaxlik.random.integers import indices as indices
 from jaxlik.random.shuffle import permutation
 

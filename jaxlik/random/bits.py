@@ -5,7 +5,7 @@ Java's `SplittableRandom`) costs two multiplications and passes BigCrush. Any wo
 without those before it, so a rejection sampler can redraw one element alone.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,11 @@ def mix(z: Array) -> Array:
     z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> 31)
+
+
+def is_key(value: Any) -> bool:
+    """Whether an array, or the description of one, holds typed JAX keys."""
+    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def stream_of(key: ArrayLike) -> Stream:

@@ -1,4 +1,4 @@
-"""Uniform indices and their counts, by integer arithmetic that is the same on every device."""
+"""Uniform indices, by integer arithmetic that is the same on every device."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from jaxlik.errors import InputError
 from jaxlik.lanes import unfused
@@ -55,9 +55,3 @@ def indices(
     # Joining halves also keeps the hash out of a later gather, where it would not be vectorised.
     halves = [below(first, n[:half]), below(second[: size - half], n[half:])]
     return jnp.concatenate(halves).reshape(shape)
-
-
-def counts(key: ArrayLike, n: int, draws: int, dtype: DTypeLike = jnp.int32) -> Array:
-    """How often each of `range(n)` turns up in `indices(key, n, (draws,))`."""
-    cells = jnp.zeros(n, dtype).at[indices(key, n, (draws,))]
-    return cells.add(1, mode="promise_in_bounds", wrap_negative_indices=False)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxlik.errors import InputError
-from jaxlik.lanes import over_lanes, read, write
+from jaxlik.lanes import over_lanes, pick, read, write
 from jaxlik.random.bits import below, stream_of
 
 
@@ -61,8 +61,7 @@ def within_strata(key: ArrayLike, members: Array, starts: Array, earlier: Array)
         earlier: For each row, how many rows of its stratum come before it.
     """
     picks = starts + below(stream_of(key).words(jnp.arange(len(members))), earlier + 1)
-    targets = jnp.asarray(members).at[picks]
-    return _shuffled(targets.get(mode="promise_in_bounds", wrap_negative_indices=False)[None])[0]
+    return _shuffled(pick(members, picks)[None])[0]
 
 
 @partial(jax.jit, static_argnums=(1, 2))

@@ -15,7 +15,7 @@ from jax import Array
 from jax.extend.core import Literal
 
 from jaxlik.random import continuous, discrete
-from jaxlik.random.bits import Stream, stream_of
+from jaxlik.random.bits import Stream, is_key, stream_of
 from jaxlik.random.elementwise import sample, tabulate
 
 # By the name in a trace: JAX's sampler and ours. Both take a key, parameters, a shape and a dtype.
@@ -52,10 +52,6 @@ def _split(key: Array, *, shape: tuple[int, ...]) -> Array:
 
 
 _PRIMITIVES: dict[str, Callable[..., Array]] = {"random_bits": _bits, "random_split": _split}
-
-
-def _is_key(value: Any) -> bool:
-    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def _stand_in(equation: Any) -> Callable[..., Array] | None:
@@ -99,7 +95,7 @@ def _evaluate(closed: Any, arguments: Sequence[Any], are_ours: Sequence[bool]) -
             bound = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
             results = bound if primitive.multiple_results else [bound]
         values.update(zip(equation.outvars, results, strict=True))
-        ours.update(var for var in equation.outvars if any(marks) and _is_key(var.aval))
+        ours.update(var for var in equation.outvars if any(marks) and is_key(var.aval))
     return list(map(read, jaxpr.outvars))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlik.lanes import over_lanes, read, write
+from jaxlik.lanes import over_lanes, pick, read, tally, write
 from jaxlik.stats.ordering import from_ordinals, to_ordinals
 
 LONGEST_FOR_NETWORK = 256
@@ -57,7 +57,7 @@ def _network_sort(rows: Array) -> Array:
     partners = np.where(partners < n, partners, places)
 
     def exchange(columns: Array, partner: Array) -> tuple[Array, None]:
-        other = columns.at[partner].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        other = pick(columns, partner)
         return jnp.where((other < columns) == (places < partner)[:, None], other, columns), None
 
     return lax.scan(exchange, rows.T, jnp.asarray(partners))[0].T
@@ -73,8 +73,7 @@ def _radix_sort(rows: Array) -> Array:
     def sort_by_digit(values: Array, shift: Array) -> tuple[Array, None]:
         digits = ((values.reshape(count, n) ^ sign) >> shift).astype(jnp.int32) & (radix - 1)
         buckets = (first_bucket + digits).ravel()
-        cells = jnp.zeros(count * radix, jnp.int32).at[buckets]
-        sizes = cells.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+        sizes = tally(buckets, count * radix, jnp.int32)
         return _distribute(values, buckets, _starts(sizes)), None
 
     shifts = jnp.arange(0, 8 * rows.dtype.itemsize, DIGIT_BITS, dtype=rows.dtype)

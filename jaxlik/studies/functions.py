@@ -125,7 +125,7 @@ def trace_function(function: Any, role: str, data_sets: Generated) -> Traced:
 def _read(function: Traced) -> set[int]:
     """The positions of the columns that reach a function's result."""
     graph = function.graph
-    live = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
+    live = graph.live()
     return {k for k, value in enumerate(graph.inputs[1 + len(function.moving) :]) if value in live}
 
 

@@ -15,6 +15,7 @@ from jax import Array
 from jaxlik.engine import replicate_key
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import brief
+from jaxlik.inputs.columns import WIDEST_TYPES
 from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import Shape, Source, assemble, column_name
 from jaxlik.studies.scenarios import Scenario, asked_for, require_given, where
@@ -22,7 +23,6 @@ from jaxlik.studies.tracing import Traced, floats_of, trace
 from jaxlik.tracing.compiler import quick_jit
 from jaxlik.tracing.mistakes import explained
 
-_WIDEST = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
 _MOST_CANDIDATES = 32
 
 
@@ -55,9 +55,9 @@ def _column(data: Any, source: Source, path: Path) -> Array:
     """A column, of the type that it would have in data given to `Model.fit`."""
     value = _at(data, path)
     value = jnp.asarray(value if _is_drawn(value) else source.column(path).values)
-    if getattr(value.dtype, "kind", None) not in _WIDEST:
+    if getattr(value.dtype, "kind", None) not in WIDEST_TYPES:
         raise InputError(f"generate gives {value.dtype} in {column_name(path)}, not real numbers.")
-    return value.astype(_WIDEST[value.dtype.kind])
+    return value.astype(WIDEST_TYPES[value.dtype.kind])
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from jaxlik.errors import InputError
 from jaxlik.inputs.checks import listing
 from jaxlik.inputs.source import column_name
 from jaxlik.inputs.table import Table
-from jaxlik.tracing.capture import _LOOPS, capture
+from jaxlik.tracing.capture import CONTROL_FLOW, capture
 from jaxlik.tracing.compiler import quick_jit
 from jaxlik.tracing.graph import Graph, Node, apply
 from jaxlik.tracing.reading import Reading
@@ -53,7 +53,9 @@ def _graph_of(body: Any) -> Graph:
 @lru_cache(maxsize=256)
 def _indexes(graph: Graph) -> bool:
     """Whether the graph indexes anything, in the bodies of its loops too."""
-    params = (param for node in graph.nodes if node.op in _LOOPS for param in node.params.values())
+    params = (
+        param for node in graph.nodes if node.op in CONTROL_FLOW for param in node.params.values()
+    )
     inner = (_indexes(_graph_of(body)) for param in params for body in _bodies(param))
     return graph.uses(*_INDEXING) or any(inner)
 
@@ -70,7 +72,7 @@ def _run_marked(graph: Graph, worst: list[Array], *arguments: Any) -> list[Any]:
     """Run a graph so that reads out of range give other values, noting those outside loops."""
 
     def marked(node: Node, operands: list[Any]) -> Sequence[Any]:
-        if node.op in _LOOPS:
+        if node.op in CONTROL_FLOW:
             params = {key: _marked_body(param) for key, param in node.params.items()}
             return apply(node._replace(params=params), operands)
         if (found := _out_of_range(node, operands)) is None or not found[0].size:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
+from jaxlik.random.bits import is_key
 from jaxlik.stats import median
 from jaxlik.tracing import rules
 from jaxlik.tracing.graph import Graph, Node, digest_of
@@ -22,7 +23,7 @@ _ELEMENTWISE = frozenset(
     nextafter not or polygamma pow regularized_incomplete_beta rem round rsqrt select_n sign sin
     sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
 )
-_LOOPS = ("scan", "while", "cond")
+CONTROL_FLOW = ("scan", "while", "cond")
 _MARK = -0.165322962780713e-02
 _SPECIAL = str(Path(__file__).parents[1] / "special")
 _LIBRARIES = (str(Path(jax.__file__).parent / "_src"), str(Path(__file__).parents[1]) + "/")
@@ -86,9 +87,8 @@ def _gather_betaln(graph: Graph) -> None:
 def _new_value(graph: Graph, aval: Any, constant: Any = None) -> int:
     graph.types.append(aval)
     if constant is not None:
-        is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
         graph.constants[len(graph.types) - 1] = (
-            constant if is_key else np.array(constant, aval.dtype)
+            constant if is_key(aval) else np.array(constant, aval.dtype)
         )
     return len(graph.types) - 1
 
@@ -137,7 +137,7 @@ def _node(equation: Any, inputs: tuple[int, ...]) -> Node | None:
             return Node(name, inputs, (), {}, stand_in=median)
     if op in ("jit", "remat2"):
         return None
-    if op in _LOOPS:
+    if op in CONTROL_FLOW:
         params = {key: _mended(value) for key, value in params.items()}
     stand_in = rules.stand_in(op, params, len(inputs)) if on_floats else None
     is_custom = op == "custom_jvp_call"
@@ -150,13 +150,15 @@ def _node(equation: Any, inputs: tuple[int, ...]) -> Node | None:
         stand_in,
         elementwise=op in _ELEMENTWISE or file.startswith(_SPECIAL),
         body=_convert(params["call_jaxpr"]) if is_custom else None,
-        closed=op in _LOOPS or op.startswith("bitcast") or any(map(_is_code, params.values())),
+        closed=op in CONTROL_FLOW
+        or op.startswith("bitcast")
+        or any(map(_is_code, params.values())),
     )
 
 
 def _operations_within(op: str, params: dict[str, Any]) -> set[str]:
     found = {op}
-    for body in jaxprs_in_params(params) if op in (*_LOOPS, "jit") else ():
+    for body in jaxprs_in_params(params) if op in (*CONTROL_FLOW, "jit") else ():
         found.update(*(_operations_within(e.primitive.name, e.params) for e in body.eqns))
     return found
 
@@ -182,7 +184,7 @@ def _mended(param: Any) -> Any:
     if not isinstance(param, ClosedJaxpr):
         return param
     body = _convert(param)
-    if not any(node.stand_in or node.op in _LOOPS for node in body.nodes):
+    if not any(node.stand_in or node.op in CONTROL_FLOW for node in body.nodes):
         return param
     return jax.make_jaxpr(lambda *arrays: body(*arrays))(*param.in_avals)
 

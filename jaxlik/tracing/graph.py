@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxlik.errors import InputError
+from jaxlik.random.bits import is_key
 
 
 class Node(NamedTuple):
@@ -85,6 +86,10 @@ class Graph:
         """Whether any of these operations occurs."""
         return any(node.op in ops for node in self.nodes)
 
+    def live(self) -> set[int]:
+        """The values that some operation reads, and the results."""
+        return {value for node in self.nodes for value in node.inputs}.union(self.outputs)
+
     def needed(self, wanted: Iterable[int], known: Iterable[int] = ()) -> list[Node]:
         """The operations that lead from the known values to the wanted ones, in order."""
         given = set(known)
@@ -145,7 +150,7 @@ def digest_of(*parts: Any) -> str:
     """A hash of arrays, and of anything else by its repr."""
     digest = hashlib.sha256()
     for part in parts:
-        if isinstance(part, jax.Array) and jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key):
+        if isinstance(part, jax.Array) and is_key(part):
             part = jax.random.key_data(part)
         if isinstance(part, np.ndarray | np.generic | jax.Array):
             digest.update(f"{part.dtype}{part.shape}".encode())

@@ -150,7 +150,7 @@ def _trace(
     arrays = [jax.ShapeDtypeStruct(*kind) for kind in leading + [kind for _, kind in numeric]]
     layouts: list[Layout] = []
     graph = capture(_flat_function(call, types, layouts), arrays)
-    live = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
+    live = graph.live()
     positions = {path: len(leading) + k for k, (path, _) in enumerate(numeric)}
     used = tuple(path for path, k in positions.items() if graph.inputs[k] in live)
     if paths is not None and not set(used) <= set(paths):

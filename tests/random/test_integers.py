@@ -8,7 +8,8 @@ import pytest
 from scipy import stats
 
 import jaxlik as jl
-from jaxlik.random import counts, indices, multinomial
+from jaxlik.lanes import tally
+from jaxlik.random import indices, multinomial
 from jaxlik.random.bits import GOLDEN_GAMMA, Stream, below
 from jaxlik.random.shuffle import shuffle_at_once, shuffle_in_turn
 
@@ -44,8 +45,8 @@ def test_indices_take_a_traced_range_for_each_column():
 
 
 def test_counts_tally_the_indices():
-    both = jax.jit(jax.vmap(lambda key: (indices(key, 7, (11,)), counts(key, 7, 11, jnp.float32))))
-    drawn, tallies = map(np.asarray, both(KEYS[:9]))
+    drawn = np.asarray(jax.vmap(lambda key: indices(key, 7, (11,)))(KEYS[:9]))
+    tallies = np.asarray(jax.vmap(lambda row: tally(row, 7, jnp.float32))(drawn))
     assert tallies.dtype == np.float32
     np.testing.assert_array_equal(tallies, [np.bincount(row, minlength=7) for row in drawn])
 

@@ -8,6 +8,7 @@ from jax.scipy import special, stats
 
 import jaxlik as jl
 from jaxlik import engine, random
+from jaxlik.lanes import tally
 from jaxlik.solvers.quick.shortcuts import IN_SINGLE
 from jaxlik.solvers.refit import Draws, Refits, Target
 from tests import models
@@ -15,7 +16,8 @@ from tests import models
 
 def reweighted(arrays, seed_words, index):
     n = len(arrays[0])
-    return (), random.counts(engine.replicate_key(seed_words, index), n, n, np.float32)
+    rows = random.indices(engine.replicate_key(seed_words, index), n, (n,))
+    return (), tally(rows, n, np.float32)
 
 
 def regathered(arrays, seed_words, index):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlik.lanes import full_batches
 from jaxlik.tracing.graph import Graph, Node, apply
 
 _BATCH_VALUES = 2**13
@@ -114,11 +115,6 @@ def _slopes(density: Density, theta: Array, row: Any) -> Array:
     return jax.vmap(density.slopes)(theta, row)
 
 
-def _batches(count: int, size: int) -> np.ndarray:
-    """Positions in rows of one length, so that one compilation serves. The last repeats."""
-    return np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
-
-
 @dataclass(frozen=True)
 class Lines:
     """Densities as functions of one slot, each for a row, a theta and values of the other slots.
@@ -152,7 +148,7 @@ class Lines:
         cells = density.widest * max(density.n_scores, nodes) + nodes * density.n_scores
         size = max(1, min(_BATCH_VALUES // max(nodes, 8), _BATCH_CELLS // cells))
         pieces = []
-        for some in _batches(len(line), size):
+        for some in full_batches(len(line), size):
             rows = self.owner[line[some]]
             row = [column[rows] for column in self.columns]
             arguments = self.theta[rows], row, self.slots[line[some]], y[some]
@@ -177,6 +173,6 @@ class Lines:
         size = np.clip(_BATCH_CELLS // (density.widest * len(density.moving)), 1, 1024)
         pieces = [
             _slopes(density, self.theta[rows], [column[rows] for column in self.columns])
-            for rows in _batches(count, size)
+            for rows in full_batches(count, size)
         ]
         return np.concatenate(pieces)[:count]

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlik.inputs.layout import Path
+from jaxlik.lanes import pick
 from jaxlik.random.bits import below, stream_of
 from jaxlik.random.variates import polynomial, uniform
 from jaxlik.special.kernels import exp
@@ -44,16 +45,12 @@ class Tables(NamedTuple):
     placing: Any
 
 
-def _gather(array: np.ndarray, cell: Array) -> Array:
-    return jnp.asarray(array).at[cell].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
 def _within(tables: Tables, cell: Array, u: Array) -> Array:
     """A value in each row's cell, from a uniform number."""
     width = tables.shape.shape[1]
     if not width:
         return cell + tables.placing
-    origin, *rest = (_gather(tables.shape.ravel(), cell * width + k) for k in range(width))
+    origin, *rest = (pick(tables.shape.ravel(), cell * width + k) for k in range(width))
     if not rest:
         return origin
     coefficients: list[Any] = rest[1:]
@@ -83,14 +80,14 @@ class TableDraw:
             return jnp.add(arrays.low, sum((words > k).astype(int) for k in arrays.thresholds))
         # The high part of word * count picks a cell, and the low part is uniform within it.
         cell = arrays.first + below(words, arrays.count)
-        entry = _gather(arrays.aliases, cell)
+        entry = pick(arrays.aliases, cell)
         stays = (words * arrays.count.astype(np.uint64) | (2**ALIAS_BITS - 1)) < entry
         cell = jnp.where(stays, cell, (entry & (2**ALIAS_BITS - 1)).astype(cell.dtype))
         y = _within(arrays, cell, uniform(stream.words(n + jnp.arange(n))))
         if arrays.slots is None:
             return y
         is_drawn = np.arange(arrays.slots.shape[1]) == self.slot
-        return jnp.where(is_drawn, y[:, None], _gather(arrays.slots, cell))
+        return jnp.where(is_drawn, y[:, None], pick(arrays.slots, cell))
 
     def __call__(self, key: Array, arrays: Steps | Tables) -> tuple[Array, ...]:
         slots = self._slots(key, arrays)

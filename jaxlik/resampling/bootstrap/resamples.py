@@ -12,9 +12,9 @@ from jax import Array
 from jaxlik.engine import lanes_for, replicate_key
 from jaxlik.errors import InputError
 from jaxlik.inputs.layout import Path
-from jaxlik.lanes import unfused
+from jaxlik.lanes import pick, unfused
 from jaxlik.resampling.bootstrap.design import Design, is_whole
-from jaxlik.resampling.bootstrap.schemes import Cases, Picking, pick
+from jaxlik.resampling.bootstrap.schemes import Cases, Picking
 from jaxlik.resampling.statistic import over_indices
 
 

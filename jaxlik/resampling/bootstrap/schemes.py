@@ -9,15 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlik import random
+from jaxlik.lanes import pick, tally
 from jaxlik.random.bits import stream_of
 from jaxlik.random.variates import exponential
-
-
-def pick(array: Array, positions: Array) -> Array:
-    """`array[positions]`, for positions that are known to be in range."""
-    return (
-        jnp.asarray(array).at[positions].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    )
 
 
 class Groups(NamedTuple):
@@ -76,8 +70,7 @@ class Picking:
 
     def copies(self, drawn: Array) -> Array:
         """How often each unit occurs."""
-        cells = jnp.zeros(self.n, jnp.float32).at[drawn]
-        return cells.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+        return tally(drawn, self.n, jnp.float32)
 
 
 @dataclass(frozen=True)

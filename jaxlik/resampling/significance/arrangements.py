@@ -15,14 +15,11 @@ from jaxlik.inference.signs import Signs
 from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import column_name
 from jaxlik.inputs.table import Table
+from jaxlik.lanes import pick
 from jaxlik.resampling.significance.data_sets import DataSets
 from jaxlik.resampling.significance.orders import orders
 from jaxlik.resampling.significance.selection import Cells
 from jaxlik.solvers.refit import Drawn, Draws
-
-
-def _take(column: Array, rows: Array) -> Array:
-    return column.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class _Shuffle:
 
     def __call__(self, arrays: Any, seed_words: Array, index: Array) -> Drawn:
         rows = self.order(arrays[0], seed_words, index)
-        return tuple(_in_cells(_take(x, rows), x, mask) for x, mask in arrays[1]), None
+        return tuple(_in_cells(pick(x, rows), x, mask) for x, mask in arrays[1]), None
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class _Split:
 
     def __call__(self, arrays: Any, seed_words: Array, index: Array) -> Drawn:
         parts = jnp.split(self.order(arrays[0], seed_words, index), np.cumsum(self.sizes[:-1]))
-        return tuple(_take(pooled, rows) for rows in parts for pooled in arrays[1]), None
+        return tuple(pick(pooled, rows) for rows in parts for pooled in arrays[1]), None
 
 
 def _in_cells(new: Array, old: Array, mask: Array | None) -> Array:
