@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inference.covariance import require_trust
-from jaxlik.inference.directions import has_maximum
 from jaxlik.inference.nesting import require_same_data
+from jaxlik.solvers.verdict import has_maximum
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -15,6 +15,7 @@ from jaxlik.inputs.checks import brief, whole_number
 from jaxlik.inputs.coordinates import Coordinates, flatten_constraints
 from jaxlik.inputs.layout import Layout
 from jaxlik.likelihood.function import Local
+from jaxlik.likelihood.objective import FIRST_LANE
 from jaxlik.likelihood.preparation import is_random, prepare
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import Declaration, expected_information
@@ -175,9 +176,7 @@ class Model:
 
     def _local(self, params: Any, data: Any) -> Local:
         problem = self._at(params, data)
-        return Local(
-            *(part[0] for part in problem.objective()(problem.anchor[None], np.zeros(1, int)))
-        )
+        return Local(*(part[0] for part in problem.objective()(problem.anchor[None], FIRST_LANE)))
 
     def score(self, params: Any, data: Any) -> np.ndarray:
         """The gradient of the log-likelihood, in the order of the flat names."""

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -27,6 +29,17 @@ def number(value: float, digits: int = _DIGITS) -> str:
     if 10 ** (digits - 1) <= abs(value) < 1e9:
         return f"{value:.0f}"
     return f"{value:#.{digits}g}".rstrip(".")
+
+
+def with_error(value: float, error: float) -> str:
+    """A value and its Monte Carlo error, as in 0.954 (0.007), to the error's first digit or two."""
+    if not 1e-7 * abs(value) < error < np.inf:  # less than that is rounding
+        return number(value)
+    places = -int(np.floor(np.log10(error / 2)))
+    if not 0 <= places <= 8:
+        digits = int(np.log10(max(abs(value), error)) - np.log10(error)) + 2
+        return f"{value:.{digits}g} ({error:.1g})"
+    return f"{value:z.{places}f} ({error:.{places}f})"
 
 
 def percent(level: float) -> str:

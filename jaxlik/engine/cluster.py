@@ -12,9 +12,8 @@ import numpy as np
 from distributed import Client, Future, as_completed
 
 from jaxlik.engine import worker
-from jaxlik.engine.job import Job
+from jaxlik.engine.job import Job, Outputs
 from jaxlik.engine.ledger import Ledger
-from jaxlik.engine.runner import Outputs
 from jaxlik.engine.settings import current_settings
 from jaxlik.errors import InputError
 

@@ -13,10 +13,11 @@ from jaxlik.engine.manifest import Manifest
 from jaxlik.engine.options import Options
 from jaxlik.engine.progress import Progress
 from jaxlik.engine.runner import Runner, enclosing_stop
-from jaxlik.engine.seeds import draw_seed, is_integer, seed_words
+from jaxlik.engine.seeds import draw_seed, seed_words
 from jaxlik.engine.sizing import MAX_COUNT
 from jaxlik.engine.threads import run_here
 from jaxlik.errors import InputError
+from jaxlik.inputs.checks import is_integer
 
 
 def run(job: Job, count: int, options: Options, *, label: str = "replicates") -> Replicates:

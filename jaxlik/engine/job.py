@@ -13,6 +13,8 @@ from jaxlik.engine.seeds import Seed
 DEFERRED = "deferred"
 DATA = "data"
 
+Outputs = dict[str, np.ndarray]
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -61,6 +63,6 @@ class Replicates:
         seed_words: That seed as the stages received it.
     """
 
-    outputs: dict[str, np.ndarray]
+    outputs: Outputs
     seed: Seed
     seed_words: np.ndarray

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxlik.engine.job import DEFERRED
-from jaxlik.engine.runner import Outputs
+from jaxlik.engine.job import DEFERRED, Outputs
 from jaxlik.errors import InputError
 
 FINISHED = 255  # any other level is the number of the stage that a replicate waits for

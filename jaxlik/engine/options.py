@@ -11,8 +11,9 @@ from urllib.parse import quote
 import numpy as np
 
 from jaxlik.engine.manifest import Manifest
-from jaxlik.engine.seeds import Seed, checked_seed, draw_seed, is_integer
+from jaxlik.engine.seeds import Seed, checked_seed, draw_seed
 from jaxlik.errors import InputError
+from jaxlik.inputs.checks import is_integer
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxlik.engine.files import new_file
-from jaxlik.engine.runner import Outputs
+from jaxlik.engine.job import Outputs
 
 
 @dataclass(frozen=True)

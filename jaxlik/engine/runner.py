@@ -10,9 +10,7 @@ import jax
 import numpy as np
 
 from jaxlik.engine import sizing
-from jaxlik.engine.job import DEFERRED, Job
-
-Outputs = dict[str, np.ndarray]
+from jaxlik.engine.job import DEFERRED, Job, Outputs
 
 # While a stage runs: the event that stops its run. A run that finds one here is nested.
 enclosing_stop: ContextVar[threading.Event | None] = ContextVar("enclosing_stop", default=None)

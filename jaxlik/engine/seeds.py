@@ -10,14 +10,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxlik.errors import InputError
+from jaxlik.inputs.checks import is_integer
 from jaxlik.random.bits import GOLDEN_GAMMA, is_key, mix
 
 Seed: TypeAlias = int | jax.Array | np.ndarray
-
-
-def is_integer(value: Any) -> bool:
-    """Whether `value` is a Python or NumPy integer, and no boolean."""
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def checked_seed(seed: Any) -> Seed:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from distributed import Reschedule, WorkerPlugin, get_worker
 
-from jaxlik.engine.runner import Outputs, Runner, Stopped, concatenate
+from jaxlik.engine.job import Outputs
+from jaxlik.engine.runner import Runner, Stopped, concatenate
 from jaxlik.engine.settings import applied
 
 

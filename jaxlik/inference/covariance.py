@@ -7,14 +7,14 @@ Here and throughout the package's inference, `inputs` are those that the lanes w
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.inference.directions import directions, has_maximum, is_degenerate
-from jaxlik.inference.matrices import invert, outer, transform
+from jaxlik.inference.directions import directions
 from jaxlik.inference.scores import Clusters, clusters_of, score_products, select
 from jaxlik.inputs.checks import choice
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import expected_information, require_expectation
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.matrices import invert, outer, transform
+from jaxlik.solvers.verdict import Solution, has_maximum, is_degenerate
 from jaxlik.solvers.whitening import is_blurred, sharp_inverse
 
 COV_TYPES = ("hessian", "expected", "opg", "sandwich")

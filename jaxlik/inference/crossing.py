@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxlik.inference.directions import has_maximum
 from jaxlik.inference.penalty import STIFFNESS, Gauge, Pull, spreads
 from jaxlik.solvers.lanes import Lanes, choose
 from jaxlik.solvers.loop import Climbable
-from jaxlik.solvers.quadratic import EPSILON, dot
+from jaxlik.solvers.matrices import EPSILON, dot
 from jaxlik.solvers.status import BOUNDARY, DIVERGED, STALLED
+from jaxlik.solvers.verdict import has_maximum
 
 _MOST_TRIALS = 200
 _AT_CUT_OFF = 1e-6

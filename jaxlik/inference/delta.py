@@ -6,12 +6,11 @@
 import numpy as np
 
 from jaxlik.inference.derived import Derived
-from jaxlik.inference.directions import directions, has_maximum, is_degenerate
-from jaxlik.inference.matrices import diagonal, invert, transform
+from jaxlik.inference.directions import directions
 from jaxlik.likelihood.problem import Problem
-from jaxlik.solvers.quadratic import apply, dot
+from jaxlik.solvers.matrices import apply, diagonal, dot, invert, transform
 from jaxlik.solvers.status import CONVERGED, DIVERGED
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.verdict import Solution, has_maximum, is_degenerate
 
 _STRETCH = 1.25  # modest, since formulas such as (1 + m / size) ** size break down far out
 _SLIGHT = 1e-2  # in standard errors

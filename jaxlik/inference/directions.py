@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlik.inference.matrices import diagonal, outer
 from jaxlik.likelihood.problem import Problem
-from jaxlik.solvers.quadratic import apply
-from jaxlik.solvers.status import CONVERGED
+from jaxlik.solvers.matrices import apply, diagonal, outer
 from jaxlik.solvers.verdict import Solution
 
 _NEGLIGIBLE = 0.1  # the curvature along a long step, below which its direction is lost
@@ -28,16 +26,6 @@ class Directions(NamedTuple):
     lost: np.ndarray
     heading: np.ndarray
     wobble: np.ndarray
-
-
-def has_maximum(solution: Solution) -> np.ndarray:
-    """The lanes whose likelihood has reached a finite supremum, attained or not."""
-    return np.isfinite(solution.supremum)
-
-
-def is_degenerate(solution: Solution) -> np.ndarray:
-    """The lanes with a finite supremum that lies on an edge, on a ridge or at infinity."""
-    return has_maximum(solution) & (solution.status != CONVERGED)
 
 
 @np.errstate(all="ignore")

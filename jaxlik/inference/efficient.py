@@ -5,16 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlik.inference.directions import has_maximum
-from jaxlik.inference.matrices import invert, transform, units
 from jaxlik.inference.null import Null, Restricted, tangents
 from jaxlik.inference.scores import select
 from jaxlik.inputs.coordinates import Coordinates
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import expected_information, has_expectation
-from jaxlik.solvers.quadratic import apply
+from jaxlik.solvers.matrices import apply, invert, transform, units
 from jaxlik.solvers.status import BOUNDARY
+from jaxlik.solvers.verdict import has_maximum
 
 
 class Efficient(NamedTuple):

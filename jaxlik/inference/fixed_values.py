@@ -7,19 +7,18 @@ import numpy as np
 
 from jaxlik.errors import InputError
 from jaxlik.inference.covariance import covariance
-from jaxlik.inference.directions import has_maximum
-from jaxlik.inference.matrices import diagonal
 from jaxlik.inference.null import Null, Restricted, enforce
 from jaxlik.inference.penalty import Gauge
 from jaxlik.inputs.checks import listing
 from jaxlik.inputs.domains import Interval
 from jaxlik.likelihood.function import Inputs
-from jaxlik.likelihood.objective import PerLane
+from jaxlik.likelihood.objective import FIRST_LANE, PerLane
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.loop import is_finite
+from jaxlik.solvers.matrices import diagonal
 from jaxlik.solvers.solve import solve
 from jaxlik.solvers.status import CONVERGED, FAILED
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.verdict import Solution, has_maximum
 
 # Shares of the way from an edge to the start: the edge itself, a hair inside it, and a ladder.
 _GAPS = np.array([0.0, 1e-100, *10.0 ** -np.arange(3, 17)])
@@ -128,7 +127,7 @@ def _lost(full: Problem, solution: Solution, values: Mapping[int, float]) -> tup
         theta += 1e-14 * (estimate - theta)
     if not (coordinates.slack(theta) > 0)[~coordinates.held].all():
         return ()
-    local = full.objective()(coordinates.unconstrain(theta)[None], np.zeros(1, int))
+    local = full.objective()(coordinates.unconstrain(theta)[None], FIRST_LANE)
     usual = np.abs(diagonal(solution.information))
     is_idle = (np.abs(diagonal(local.information)) + local.score**2 < 1e-10 * usual)[0]
     moves = coordinates.jacobian(solution.point[0], full.anchor) != 0

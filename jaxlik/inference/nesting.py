@@ -7,9 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxlik.errors import InputError
-from jaxlik.inference.directions import has_maximum
 from jaxlik.inference.fixed_values import fixed_values
-from jaxlik.inference.matrices import diagonal, invert
 from jaxlik.inference.null import Null, Restricted
 from jaxlik.inference.penalty import footholds
 from jaxlik.inference.profile import REAL_GAIN
@@ -17,12 +15,13 @@ from jaxlik.inference.scores import score_products
 from jaxlik.inputs.source import column_name
 from jaxlik.inputs.table import Table
 from jaxlik.likelihood.function import Exact, Inputs, Likelihood, weighted_sum
-from jaxlik.likelihood.objective import Objective, PerLane
+from jaxlik.likelihood.objective import FIRST_LANE, Objective, PerLane
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.weighting import on_same_rows
+from jaxlik.solvers.matrices import diagonal, invert
 from jaxlik.solvers.solve import solve
 from jaxlik.solvers.status import CONVERGED
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.verdict import Solution, has_maximum
 
 # Sums of squared differences between two models' terms. Rounding keeps a limit from being exact.
 _MATCHED, _EXACT = 1e-3, 1e-16
@@ -122,7 +121,7 @@ def _embed(full: Problem, solution: Solution, smaller: Restricted) -> Solution:
     terms = np.array([problem.terms(observed.point[0] + step) for step in (0.0, nudge)])
     exact = Exact(_Resemblance(full.likelihood), full.table.n_rows)
     objective = Objective(exact, (full.inputs, PerLane(terms)), full.table.n_rows)
-    near = footholds(full, solution, full.objective(), np.zeros(1, int), 0.5)[0]
+    near = footholds(full, solution, full.objective(), FIRST_LANE, 0.5)[0]
     for start in (near, full.coordinates.unconstrain(full.anchor)):
         found = solve(objective, full.coordinates, full.anchor, np.tile(start, (2, 1)))
         if (found.value > -_MATCHED).all():

@@ -8,14 +8,12 @@ import numpy as np
 from jaxlik.errors import InputError
 from jaxlik.inference.delta import gradients
 from jaxlik.inference.derived import Derived
-from jaxlik.inference.directions import has_maximum
-from jaxlik.inference.matrices import outer, transform
 from jaxlik.inference.penalty import STIFFNESS, Gauge, Pull, footholds, spreads
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.problem import Problem
-from jaxlik.solvers.quadratic import dot
+from jaxlik.solvers.matrices import dot, outer, transform
 from jaxlik.solvers.status import BOUNDARY, CONVERGED, STALLED, UNIDENTIFIED
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.verdict import Solution, has_maximum
 
 _ROUNDS = 30
 _MET = 1e-7  # in standard errors

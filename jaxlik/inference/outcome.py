@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.inference.directions import has_maximum
 from jaxlik.inference.null import Null
 from jaxlik.inference.statistics import Statistics, check_test, pvalues, statistics
 from jaxlik.inputs.checks import listing
 from jaxlik.report import Report, Reported
 from jaxlik.solvers.status import BOUNDARY, DIVERGED, FAILED
-from jaxlik.solvers.verdict import Solution, explain
+from jaxlik.solvers.verdict import Solution, explain, has_maximum
 
 _TITLES = {"lr": "Likelihood-ratio test", "wald": "Wald test", "score": "Score test"}
 

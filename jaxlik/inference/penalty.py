@@ -13,17 +13,17 @@ import numpy as np
 from jax import Array
 
 from jaxlik.inference.derived import Derived
-from jaxlik.inference.directions import directions, is_degenerate
-from jaxlik.inference.matrices import outer
+from jaxlik.inference.directions import directions
 from jaxlik.inputs.coordinates import Coordinates
 from jaxlik.inputs.domains import Interval
 from jaxlik.likelihood.function import Exact, Local
 from jaxlik.likelihood.objective import Objective, PerLane
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.loop import Climbable
-from jaxlik.solvers.quadratic import Quadratic, dot, natural_scale
+from jaxlik.solvers.matrices import dot, outer
+from jaxlik.solvers.quadratic import Quadratic, natural_scale
 from jaxlik.solvers.solve import solve
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.verdict import Solution, is_degenerate
 
 STIFFNESS = 100.0  # k, in units of a length along which the log-likelihood changes by about 1
 _MAX_ITERATIONS = 300

@@ -7,15 +7,13 @@ import numpy as np
 from jaxlik.inference.crossing import Sides, walk
 from jaxlik.inference.delta import attained
 from jaxlik.inference.derived import Derived
-from jaxlik.inference.directions import has_maximum
-from jaxlik.inference.matrices import invert, outer, transform
 from jaxlik.inference.penalty import STIFFNESS, Gauge, Pull, footholds
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.loop import Climbable
-from jaxlik.solvers.quadratic import apply, dot
+from jaxlik.solvers.matrices import apply, dot, invert, outer, transform
 from jaxlik.solvers.status import CONVERGED
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.verdict import Solution, has_maximum
 
 _NEWTON_STEPS = 16
 _LAST_STEP = 1e-5  # in standard errors; taking it leaves an error of about its square

@@ -16,9 +16,7 @@ from jax import Array
 
 from jaxlik import engine
 from jaxlik.errors import InputError
-from jaxlik.inference.directions import has_maximum
 from jaxlik.inference.efficient import on_users_scale
-from jaxlik.inference.matrices import invert, outer, units
 from jaxlik.inference.null import Null, tangents
 from jaxlik.inference.outcome import TestResult
 from jaxlik.inference.signs import Signs
@@ -26,11 +24,13 @@ from jaxlik.inference.statistics import check_test
 from jaxlik.inference.tails import UPWARD, Tails
 from jaxlik.inputs.checks import listing, whole_number
 from jaxlik.likelihood.function import Inputs, Likelihood
+from jaxlik.likelihood.objective import FIRST_LANE
 from jaxlik.likelihood.problem import Problem
 from jaxlik.report import number
+from jaxlik.solvers.matrices import invert, outer, units
 from jaxlik.solvers.quick import algebra
 from jaxlik.solvers.status import BOUNDARY, is_converged
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.verdict import Solution, has_maximum
 from jaxlik.tracing.compiler import jit_for
 from jaxlik.tracing.graph import digest_of
 
@@ -147,7 +147,7 @@ def _effective(null: Null, solution: Solution, under: Solution) -> Units:
     moving = ~problem.coordinates.held
     point, tested, weights = under.theta[0, moving], null.df, problem.table.weights
     weights = np.ones(problem.likelihood.n_terms) if weights is None else weights
-    observed = problem.objective()(point[None], np.zeros(1, int)).information[0]
+    observed = problem.objective()(point[None], FIRST_LANE).information[0]
     if not np.isfinite(observed).all():
         raise InputError("The likelihood has no derivatives under this null, so it has no score.")
     basis = _basis(null, under, observed)

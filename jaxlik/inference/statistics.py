@@ -8,12 +8,12 @@ from jaxlik.errors import InputError
 from jaxlik.inference.covariance import free_covariance, require_trust
 from jaxlik.inference.efficient import efficient_score
 from jaxlik.inference.fixed_values import FixedValues
-from jaxlik.inference.matrices import quadratic_form, transform
 from jaxlik.inference.null import Null, Restricted
 from jaxlik.inference.profile import REAL_GAIN
 from jaxlik.inference.scores import Clusters, clusters_of, score_products
 from jaxlik.inputs.checks import choice
 from jaxlik.likelihood.function import Inputs
+from jaxlik.solvers.matrices import quadratic_form, transform
 from jaxlik.solvers.status import STALLED, UNIDENTIFIED, is_converged
 from jaxlik.solvers.verdict import Solution
 

@@ -8,11 +8,10 @@ import numpy as np
 
 from jaxlik.errors import ConvergenceWarning
 from jaxlik.inference.derived import Derived
-from jaxlik.inference.directions import has_maximum
 from jaxlik.inference.profile import Profile, profile_limits
 from jaxlik.inputs.checks import fraction, listing
 from jaxlik.likelihood.problem import Problem
-from jaxlik.solvers.verdict import Solution, explain
+from jaxlik.solvers.verdict import Solution, explain, has_maximum
 
 if TYPE_CHECKING:
     import pandas as pd

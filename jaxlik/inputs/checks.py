@@ -61,3 +61,8 @@ def fraction(argument: str, value: Any) -> float:
             f"{argument} must lie between 0 and 1, such as {usual}, not {brief(value)}."
         )
     return float(value)
+
+
+def is_integer(value: Any) -> bool:
+    """Whether `value` is a Python or NumPy integer, and no boolean."""
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)

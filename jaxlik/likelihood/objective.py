@@ -16,6 +16,7 @@ from jaxlik.likelihood.lookahead import MOST_PARAMETERS, Iterates, look_ahead
 from jaxlik.special.kernels import compact
 from jaxlik.tracing.compiler import is_small, one_core_jit, quick_jit
 
+FIRST_LANE = np.zeros(1, int)  # the `lanes` of an evaluation at one point
 _BATCH_CELLS = 2**18
 _WIDEST = 64
 _DIRECTIONS_TOGETHER = 32

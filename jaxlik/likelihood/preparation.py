@@ -15,6 +15,7 @@ from jaxlik.inputs.coordinates import Coordinates
 from jaxlik.inputs.layout import Layout, Path
 from jaxlik.inputs.source import Source, Text, assemble, column_name
 from jaxlik.inputs.table import Table
+from jaxlik.likelihood.objective import FIRST_LANE
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.weighting import with_repeats
 from jaxlik.tracing.audit import check_broadcast, check_indexing, is_mean
@@ -179,7 +180,7 @@ def impossible_start(problem: Problem, point: np.ndarray, by_row: bool = True) -
         if by_row:
             scores = ~np.isfinite(problem.row_scores(point))
         else:
-            scores = ~np.isfinite(problem.objective().slope(point[None], np.zeros(1, int))[1])
+            scores = ~np.isfinite(problem.objective().slope(point[None], FIRST_LANE)[1])
         bad = scores.any(axis=1)
         moved = problem.theta(point + scores.any(axis=0)) != problem.theta(point)
         names = listing(np.array(problem.names)[moved])

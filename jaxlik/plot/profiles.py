@@ -7,12 +7,12 @@ import numpy as np
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inference.covariance import require_trust
-from jaxlik.inference.directions import has_maximum
 from jaxlik.inference.profile import cut_off, profile_curve, profile_limits
 from jaxlik.inputs.checks import fraction
 from jaxlik.plot.canvas import ACCENT, MAIN, MUTED, axes, finish, plain
 from jaxlik.plot.slices import checked_range, choose, free_entries, require_fit
 from jaxlik.report import number, percent
+from jaxlik.solvers.verdict import has_maximum
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,13 +7,13 @@ import numpy as np
 
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
-from jaxlik.inference.directions import has_maximum
 from jaxlik.inference.penalty import STIFFNESS, Gauge, Pull, footholds
 from jaxlik.inference.profile import cut_off
 from jaxlik.inputs.checks import choice, fraction
 from jaxlik.plot.canvas import ACCENT, axes, finish, plain
 from jaxlik.plot.slices import Slice, checked_range, choose, free_entries, require_fit
 from jaxlik.report import percent
+from jaxlik.solvers.verdict import has_maximum
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxlik import engine
-from jaxlik.engine.seeds import is_integer
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inference.derived import derive
 from jaxlik.inference.null import Restricted
 from jaxlik.inference.tables import wald_table
-from jaxlik.inputs.checks import brief, fraction
+from jaxlik.inputs.checks import brief, fraction, is_integer
 from jaxlik.repeated.fitter import Fitter, checked_options
 from jaxlik.repeated.job import Fields, FitJob, Summary
 from jaxlik.repeated.stacked import Stacked

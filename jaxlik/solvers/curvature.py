@@ -10,21 +10,18 @@ from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import expected_information
 from jaxlik.solvers.lanes import choose
 from jaxlik.solvers.loop import climb
-from jaxlik.solvers.quadratic import apply, dot, natural_scale
+from jaxlik.solvers.matrices import apply, dot, outer
+from jaxlik.solvers.quadratic import natural_scale
 from jaxlik.solvers.trail import Trail
 
 _PATIENCE = 20
 
 
-def _outer(vectors: np.ndarray) -> np.ndarray:
-    return vectors[:, :, None] * vectors[:, None, :]
-
-
 def bfgs_update(information: np.ndarray, step: np.ndarray, fall: np.ndarray) -> np.ndarray:
     """The information revised so that the score falls by `fall` along `step`, in each lane."""
     expected = apply(information, step)
-    gained = _outer(fall) / dot(step, fall)[:, None, None]
-    return information + gained - _outer(expected) / dot(step, expected)[:, None, None]
+    gained = outer(fall, fall) / dot(step, fall)[:, None, None]
+    return information + gained - outer(expected, expected) / dot(step, expected)[:, None, None]
 
 
 class _Secants:

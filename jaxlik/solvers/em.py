@@ -7,7 +7,8 @@ from jaxlik.likelihood.objective import Objective, PerLane
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.lanes import choose
 from jaxlik.solvers.loop import IDLE_GAIN, climb, is_finite
-from jaxlik.solvers.quadratic import dot, natural_scale
+from jaxlik.solvers.matrices import dot
+from jaxlik.solvers.quadratic import natural_scale
 from jaxlik.solvers.trail import Trail
 
 _M_STEPS = 50

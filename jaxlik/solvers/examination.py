@@ -11,7 +11,8 @@ from jaxlik.likelihood.lookahead import PROBE
 from jaxlik.solvers.drift import Drift
 from jaxlik.solvers.lanes import Lanes
 from jaxlik.solvers.loop import Climbable, State, acceptable_distance, is_finite
-from jaxlik.solvers.quadratic import EPSILON, FLAT, Quadratic, apply, dot, natural_scale
+from jaxlik.solvers.matrices import EPSILON, FLAT, apply, diagonal, dot
+from jaxlik.solvers.quadratic import Quadratic, natural_scale
 from jaxlik.solvers.status import CONVERGED, DIVERGED, FAILED, STALLED, UNIDENTIFIED
 
 
@@ -77,7 +78,7 @@ def _surprise(near: Local, far: Local, axes: np.ndarray, reach: np.ndarray) -> n
 
 
 def _curvature_change(local: Local, there: Local) -> np.ndarray:
-    ratios = there.information.diagonal(0, 1, 2) / local.information.diagonal(0, 1, 2)
+    ratios = diagonal(there.information) / diagonal(local.information)
     return np.abs(ratios - 1).max(axis=1)
 
 
@@ -154,9 +155,9 @@ def _examine_plateau(finding: Finding, state: State, objective: Climbable) -> No
     rounding = 100 * EPSILON * np.abs(state.value)
     holds_up = farther.value >= state.value - 1e-6 - cost - rounding
     one_sided = holds_up & (back.value < state.value - 1e-3 - cost - rounding) & is_finite(back)
-    before = np.abs(back.information.diagonal(0, 1, 2))
+    before = np.abs(diagonal(back.information))
     lost = model.variances(flat=1 / FLAT) * before > 1e4
-    lost |= (state.information.diagonal(0, 1, 2) == 0) & (before > 0)
+    lost |= (diagonal(state.information) == 0) & (before > 0)
     one_sided &= lost.any(axis=1)
 
     weakest = np.clip(1e3 * model.sizes.min(axis=1), 10 * FLAT, 1e-6)

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxlik.likelihood.objective import Objective
+from jaxlik.likelihood.objective import FIRST_LANE, Objective
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.loop import IDLE_GAIN
-from jaxlik.solvers.matrix_free import LANE, MOST_DENSE, line_search, scale_at, slope_at
+from jaxlik.solvers.matrix_free import MOST_DENSE, line_search, scale_at, slope_at
 from jaxlik.solvers.quadratic import Quadratic, natural_scale
 from jaxlik.solvers.trail import Trail
 from jaxlik.tracing.compiler import quick_jit
@@ -63,7 +63,7 @@ def _basis(objective: Objective, point: np.ndarray) -> np.ndarray:
     """A matrix, or only its diagonal, whose columns are each about one standard error long."""
     if len(point) > MOST_DENSE:
         return 1 / scale_at(objective, point)
-    local = objective(point[None], LANE)
+    local = objective(point[None], FIRST_LANE)
     local = local._replace(information=np.nan_to_num(local.information, posinf=0, neginf=0))
     model = Quadratic(point[None], local, natural_scale(local, objective.rows))
     vectors, sizes = model.vectors[0], np.where(model.sizes[0] > 1e-10, model.sizes[0], 1.0)

@@ -15,7 +15,8 @@ from jaxlik.likelihood.function import Local
 from jaxlik.likelihood.long import LEAST_ROWS
 from jaxlik.solvers.drift import Drift
 from jaxlik.solvers.lanes import Lanes, choose
-from jaxlik.solvers.quadratic import EPSILON, Quadratic, apply, dot, natural_scale
+from jaxlik.solvers.matrices import EPSILON, apply, dot
+from jaxlik.solvers.quadratic import Quadratic, natural_scale
 from jaxlik.solvers.status import CONVERGED, DIVERGED, FAILED, MAX_ITER, STALLED
 
 TOLERANCE = 1e-8  # the distance to the optimum, in standard errors, at which a lane ends

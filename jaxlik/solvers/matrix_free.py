@@ -5,15 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlik.likelihood.function import Local
-from jaxlik.likelihood.objective import Objective
+from jaxlik.likelihood.objective import FIRST_LANE, Objective
 from jaxlik.solvers.examination import Finding, examine
 from jaxlik.solvers.loop import ACCEPTABLE, TOLERANCE, climb
-from jaxlik.solvers.quadratic import EPSILON, natural_scale
+from jaxlik.solvers.matrices import EPSILON
+from jaxlik.solvers.quadratic import natural_scale
 from jaxlik.solvers.status import CONVERGED, FAILED, MAX_ITER, STALLED, UNIDENTIFIED
 from jaxlik.solvers.trail import Trail
 
 MOST_DENSE = 400  # parameters; above this, first-order methods form no Hessian
-LANE = np.zeros(1, int)
 _NEWTON_STEPS = 100
 _FEWEST_SUSPECTS, _MOST_SUSPECTS = 32, 1024
 _FLAT = 1e-11
@@ -21,12 +21,12 @@ _FLAT = 1e-11
 
 def slope_at(objective: Objective, point: np.ndarray) -> tuple[float, np.ndarray]:
     """The value and score at one point."""
-    value, score = objective.slope(point[None], LANE)
+    value, score = objective.slope(point[None], FIRST_LANE)
     return float(value[0]), score[0]
 
 
 def _times(objective: Objective, point: np.ndarray, direction: np.ndarray) -> np.ndarray:
-    return objective.products(point[None], LANE, direction[None, None]).information[0, 0]
+    return objective.products(point[None], FIRST_LANE, direction[None, None]).information[0, 0]
 
 
 def probed_scale(objective: Objective, point: np.ndarray) -> np.ndarray:
@@ -49,7 +49,7 @@ def scale_at(objective: Objective, point: np.ndarray, otherwise: float = 1.0) ->
     if len(point) > MOST_DENSE:
         scale = probed_scale(objective, point)
     else:
-        scale = natural_scale(objective(point[None], LANE), objective.rows)[0]
+        scale = natural_scale(objective(point[None], FIRST_LANE), objective.rows)[0]
     return np.where(np.isfinite(scale) & (scale > 1e-150), scale, otherwise)
 
 
@@ -127,7 +127,7 @@ class _Slice:
     def __call__(self, points: np.ndarray, lanes: np.ndarray) -> Local:
         whole = self.point[None].copy()
         whole[:, self.chosen] = points
-        value, score, products = self.objective.products(whole, LANE, self.axes)
+        value, score, products = self.objective.products(whole, FIRST_LANE, self.axes)
         return Local(value, score[:, self.chosen], products[:, :, self.chosen])
 
 

@@ -9,13 +9,14 @@ import numpy as np
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import brief, choice, whole_number
 from jaxlik.likelihood.long import LEAST_ROWS, LongObjective
+from jaxlik.likelihood.objective import FIRST_LANE
 from jaxlik.likelihood.preparation import impossible_start
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.curvature import Bfgs, Bhhh, Fisher, run_curvature
 from jaxlik.solvers.em import run_em
 from jaxlik.solvers.first_order import run_lbfgs, run_optax
 from jaxlik.solvers.loop import MAX_ITERATIONS, TOLERANCE
-from jaxlik.solvers.matrix_free import LANE, MOST_DENSE, finish
+from jaxlik.solvers.matrix_free import MOST_DENSE, finish
 from jaxlik.solvers.retries import Attempt, conclude_trail, retry, winning
 from jaxlik.solvers.shortcut import run_shortcut
 from jaxlik.solvers.sprint import sprint
@@ -94,7 +95,7 @@ class _Deferred(Solution):
 
     @cached_property
     def information(self) -> np.ndarray:  # type: ignore[override]
-        return vars(self)["_problem"].objective()(self.point, LANE).information
+        return vars(self)["_problem"].objective()(self.point, FIRST_LANE).information
 
     def take(self, lanes: Any) -> Any:
         return Solution(*(getattr(self, each.name)[lanes] for each in fields(Solution)))

@@ -6,22 +6,12 @@ Coordinates are scaled by their own curvature first, so nothing here depends on 
 import numpy as np
 
 from jaxlik.likelihood.function import Local
-
-EPSILON = np.finfo(float).eps
-FLAT = 1e-13  # eigenvalues of the scaled information below this are rounding error
-
-
-dot = np.vecdot  # the inner product in each lane
-
-
-def apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    """The matrix-vector product in each lane."""
-    return (matrices @ vectors[..., None])[..., 0]
+from jaxlik.solvers.matrices import EPSILON, FLAT, apply, diagonal, dot
 
 
 def natural_scale(local: Local, rows: int) -> np.ndarray:
     """Roughly one over each coordinate's standard error, even where the function is straight."""
-    curvature = np.sqrt(np.abs(local.information.diagonal(0, 1, 2)))
+    curvature = np.sqrt(np.abs(diagonal(local.information)))
     return np.maximum(curvature, np.abs(local.score) / np.sqrt(rows + np.abs(local.value))[:, None])
 
 

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlik.likelihood.objective import FIRST_LANE
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.curvature import Bhhh, run_curvature
 from jaxlik.solvers.first_order import run_lbfgs
 from jaxlik.solvers.loop import IDLE_GAIN, climb, is_finite, rounding_error
-from jaxlik.solvers.matrix_free import LANE
 from jaxlik.solvers.quadratic import Quadratic, natural_scale, resolution
 from jaxlik.solvers.solve import solve
 from jaxlik.solvers.starts import starts_around, winners
 from jaxlik.solvers.status import BOUNDARY, CONVERGED, DIVERGED, FAILED, MAX_ITER, STALLED
 from jaxlik.solvers.trail import Trail
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.verdict import Solution, is_unbounded
 from jaxlik.tracing.compiler import is_small
 
 _SAME_HEIGHT = 1e-5
@@ -51,10 +51,6 @@ def conclude_trail(problem: Problem, trail: Trail, tol: float, max_iter: int) ->
     )
 
 
-def _is_unbounded(solution: Solution) -> bool:
-    return bool(solution.status[0] == DIVERGED and np.isnan(solution.supremum[0]))
-
-
 @np.errstate(all="ignore")
 def _looks_concave(problem: Problem, trail: Trail) -> bool:
     """Whether nothing curved upward along the way, so that another way would end no higher."""
@@ -71,11 +67,11 @@ def _looks_concave(problem: Problem, trail: Trail) -> bool:
 def _nudged(problem: Problem, trail: Trail) -> Trail:
     """A trail that steps just off its end, where derivatives may be wrong at a tie or a zero."""
     trail, point = trail.branch(0, trail.steps[0]), trail.ends
-    objective, lane = problem.objective(), np.zeros(1, int)
-    scale = natural_scale(objective(point, lane), objective.rows)
+    objective = problem.objective()
+    scale = natural_scale(objective(point, FIRST_LANE), objective.rows)
     noise = np.random.default_rng(0).standard_normal(point.shape)
     point = point + 1e-6 * noise / np.where(scale > 1e-150, scale, 1.0)
-    trail(lane, point, objective(point, lane).value)
+    trail(FIRST_LANE, point, objective(point, FIRST_LANE).value)
     return trail
 
 
@@ -87,14 +83,14 @@ def _beyond(problem: Problem, first: Attempt) -> Iterator[Trail]:
     objective = problem.objective()
     for stride in np.logspace(3, 18, 6):
         point = solution.point + stride * step
-        there = objective(point, LANE)
+        there = objective(point, FIRST_LANE)
         gain = there.value - solution.value
         # So far out, rounding the parameters can itself gain that much.
         blur = resolution(point, natural_scale(there, objective.rows))
         if not gain[0] > -IDLE_GAIN or blur[0] > 0.1 * max(gain[0], IDLE_GAIN):
             return
         if gain[0] > IDLE_GAIN:
-            trail(LANE, point, solution.value + gain)
+            trail(FIRST_LANE, point, solution.value + gain)
             yield trail
             return
 
@@ -131,18 +127,18 @@ def winning(solution: Solution, trail: Trail) -> Attempt:
 
 
 def _is_better(problem: Problem, new: Solution, old: Solution) -> bool:
-    if new.status[0] == FAILED or _is_unbounded(new):
+    if new.status[0] == FAILED or is_unbounded(new)[0]:
         return False
     gain = new.value[0] - old.value[0]
     if old.status[0] == DIVERGED:  # far along a drift, rounding error alone can look like a gain
         if gain <= IDLE_GAIN or new.status[0] > DIVERGED:
             return False
         objective = problem.objective()
-        noise = rounding_error(objective, new.point, LANE, objective(new.point, LANE))
+        noise = rounding_error(objective, new.point, FIRST_LANE, objective(new.point, FIRST_LANE))
         return bool(gain > 30 * noise[0])
     if new.status[0] == DIVERGED and gain <= _SAME_HEIGHT:  # or have led the old one astray
         objective = problem.objective()
-        noise = rounding_error(objective, old.point, LANE, objective(old.point, LANE))
+        noise = rounding_error(objective, old.point, FIRST_LANE, objective(old.point, FIRST_LANE))
         return bool(noise[0] > 1e-9 and -gain < IDLE_GAIN + 30 * noise[0])
     return bool(gain > _SAME_HEIGHT or (gain > -_SAME_HEIGHT and new.status[0] <= BOUNDARY))
 
@@ -151,7 +147,7 @@ def _is_better(problem: Problem, new: Solution, old: Solution) -> bool:
 def retry(problem: Problem, first: Attempt, method: str, tol: float, max_iter: int) -> Attempt:
     """The best of several attempts. None wins by converging at a lower likelihood."""
     best = first
-    if method != "newton" and not _is_unbounded(first.solution):
+    if method != "newton" and not is_unbounded(first.solution)[0]:
         # Other methods leap past the steady drift by which Newton's method tells what runs off.
         near_top = np.argmax(np.array(first.trail.values[0]) > first.solution.value[0] - 0.5)
         trail = first.trail.branch(0, int(np.clip(near_top - 1, 0, first.trail.steps[0] // 2)))
@@ -159,7 +155,7 @@ def retry(problem: Problem, first: Attempt, method: str, tol: float, max_iter: i
         is_lower = solution.value[0] < first.solution.value[0] - _SAME_HEIGHT
         if solution.status[0] == DIVERGED or not is_lower:
             best = Attempt(solution, trail)
-    if best.solution.status[0] <= BOUNDARY or _is_unbounded(best.solution):
+    if best.solution.status[0] <= BOUNDARY or is_unbounded(best.solution)[0]:
         return best
     for trail in () if method in ("em", "squarem") else _detours(problem, best, max_iter):
         attempt = winning(conclude_trail(problem, trail, tol, max_iter), trail)

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from jaxlik.likelihood.long import LongObjective
+from jaxlik.likelihood.objective import FIRST_LANE
 from jaxlik.solvers.curvature import bfgs_update
 from jaxlik.solvers.examination import examine
 from jaxlik.solvers.loop import LONG_TOLERANCE, climb
-from jaxlik.solvers.matrix_free import LANE
 from jaxlik.solvers.status import CONVERGED
 from jaxlik.solvers.trail import Trail
 
@@ -26,7 +26,7 @@ def run_shortcut(objective: LongObjective, trail: Trail) -> None:
     """Extend a new trail of one lane, for as long as that goes smoothly."""
     part = objective.subsample(_SUBSAMPLE)
     with ThreadPoolExecutor(1) as pool:  # so that the two compile side by side
-        at_start = pool.submit(objective.slope, trail.starts, LANE)
+        at_start = pool.submit(objective.slope, trail.starts, FIRST_LANE)
         state, drift = climb(part, trail.starts, tol=1e-2, max_iter=_SUBSAMPLE_STEPS)
         status = examine(part, state, drift, trail.starts).status[0]
     (value,), _ = at_start.result()
@@ -36,7 +36,7 @@ def run_shortcut(objective: LongObjective, trail: Trail) -> None:
     information = state.information[0] * (objective.rows // _SUBSAMPLE)
     point, step, last_score = state.point[0], None, None
     for _ in range(_MOST_STEPS):
-        (new_value,), (score,) = objective.slope(point[None], LANE)
+        (new_value,), (score,) = objective.slope(point[None], FIRST_LANE)
         if not (new_value >= value - 1e-13 * abs(value) and np.isfinite(score).all()):
             return
         trail.add(0, point, value := new_value)

@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxlik.likelihood.function import Local
 from jaxlik.likelihood.lookahead import PROBE
-from jaxlik.likelihood.objective import Objective
+from jaxlik.likelihood.objective import FIRST_LANE, Objective
 from jaxlik.solvers import loop
 from jaxlik.solvers.drift import is_slow
 from jaxlik.solvers.examination import Finding, is_quadratic, passes_probe
-from jaxlik.solvers.matrix_free import LANE
-from jaxlik.solvers.quadratic import EPSILON, Quadratic, apply, dot, natural_scale, resolution
+from jaxlik.solvers.matrices import EPSILON, apply, dot
+from jaxlik.solvers.quadratic import Quadratic, natural_scale, resolution
 from jaxlik.solvers.status import CONVERGED
 
 _MOST_TRIALS = 60
@@ -77,7 +77,7 @@ def _is_maximum(objective: Objective, here: _Stop, probed: _Stop | None) -> bool
     if probed and is_resolved and passes_probe(local, probed.local, here.axes, _REACH)[0]:
         return True
     model = Quadratic(here.point, local, here.scale)
-    return bool(is_quadratic(objective, here.point, LANE, local, model, np.zeros(1, bool))[0])
+    return bool(is_quadratic(objective, here.point, FIRST_LANE, local, model, np.zeros(1, bool))[0])
 
 
 def _metric(path: list[_Stop]) -> np.ndarray:

@@ -10,8 +10,8 @@ from jaxlik.inputs.domains import real
 from jaxlik.likelihood.preparation import draw_start
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.matrix_free import scale_at
-from jaxlik.solvers.status import BOUNDARY, DIVERGED, FAILED
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.status import BOUNDARY, FAILED
+from jaxlik.solvers.verdict import Solution, is_unbounded
 
 _WIDEST_LOG_SPREAD = 1.0
 
@@ -59,8 +59,7 @@ def winners(solution: Solution, n_starts: int) -> np.ndarray:
     A converged lane beats any other. Next come those that end with a finite likelihood, then those
     that collapse or have no bound, and last those whose start was impossible.
     """
-    status = solution.status
-    unbounded = (status == DIVERGED) & np.isnan(solution.supremum)
+    status, unbounded = solution.status, is_unbounded(solution)
     tiers = np.select([status <= BOUNDARY, status == FAILED, unbounded], [0, 3, 2], 1)
     tiers = tiers.reshape(-1, n_starts)
     contends = tiers == tiers.min(axis=1, keepdims=True)

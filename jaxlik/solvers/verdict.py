@@ -45,6 +45,21 @@ class Solution(Lanes):
     iterations: np.ndarray
 
 
+def has_maximum(solution: Solution) -> np.ndarray:
+    """The lanes whose likelihood has reached a finite supremum, attained or not."""
+    return np.isfinite(solution.supremum)
+
+
+def is_degenerate(solution: Solution) -> np.ndarray:
+    """The lanes with a finite supremum that lies on an edge, on a ridge or at infinity."""
+    return has_maximum(solution) & (solution.status != CONVERGED)
+
+
+def is_unbounded(solution: Solution) -> np.ndarray:
+    """The lanes whose likelihood rises without limit."""
+    return (solution.status == DIVERGED) & np.isnan(solution.supremum)
+
+
 @np.errstate(all="ignore")
 def _interpret(
     part: Solution,

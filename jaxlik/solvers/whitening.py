@@ -11,7 +11,8 @@ import numpy as np
 from jaxlik.likelihood.function import Local
 from jaxlik.solvers.examination import Finding, examine
 from jaxlik.solvers.loop import Recorder, State, climb
-from jaxlik.solvers.quadratic import EPSILON, Quadratic, apply, dot, natural_scale
+from jaxlik.solvers.matrices import EPSILON, apply, diagonal, dot
+from jaxlik.solvers.quadratic import Quadratic, natural_scale
 from jaxlik.solvers.status import BOUNDARY, CONVERGED, FAILED
 
 _ILL_CONDITIONED = 1e-9  # an eigenvalue of the scaled information that has under seven digits
@@ -20,26 +21,22 @@ _ROUNDS = 3
 _STEPS_PER_ROUND = 100
 
 
-def _transposed(matrices: np.ndarray) -> np.ndarray:
-    return np.swapaxes(matrices, -1, -2)
-
-
 def _in_basis(objective: Any, points: np.ndarray, lanes: np.ndarray, axes: np.ndarray) -> Local:
     value, score, products = objective.products(points, lanes, axes)
-    information = products @ _transposed(axes)
+    information = products @ axes.mT
     # Of two mirrored entries, the one whose product was taken along the longer axis is sharper.
     upper = np.triu(information)
-    return Local(value, apply(axes, score), upper + _transposed(np.triu(information, 1)))
+    return Local(value, apply(axes, score), upper + np.triu(information, 1).mT)
 
 
 def _whitening(information: np.ndarray) -> np.ndarray:
     """Directions, one a row and the longest first, in which the information is about 1."""
-    scale = np.sqrt(np.abs(information.diagonal(0, 1, 2)))
+    scale = np.sqrt(np.abs(diagonal(information)))
     scale = np.where(scale > 1e-150, scale, 1.0)
     scaled = np.nan_to_num(information / scale[:, :, None] / scale[:, None, :], posinf=0, neginf=0)
     values, vectors = np.linalg.eigh(scaled)
     sizes = np.maximum(np.abs(values), EPSILON)
-    return _transposed(vectors / np.sqrt(sizes)[:, None, :] / scale[:, :, None])
+    return (vectors / np.sqrt(sizes)[:, None, :] / scale[:, :, None]).mT
 
 
 @np.errstate(all="ignore")
@@ -53,7 +50,7 @@ def _whitening_axes(
 
 def is_blurred(information: np.ndarray, inverse: np.ndarray) -> np.ndarray:
     """Which lanes' `inverse` has lost too many digits, or a whole direction, to be trusted."""
-    inflation = dot(information.diagonal(0, 1, 2), inverse.diagonal(0, 1, 2))
+    inflation = dot(diagonal(information), diagonal(inverse))
     rank = (information * inverse).sum(axis=(1, 2))
     return (np.abs(inflation) > 1 / _ILL_CONDITIONED) | (rank < information.shape[1] - 0.5)
 
@@ -63,7 +60,7 @@ def sharp_inverse(
 ) -> np.ndarray:
     """The inverse of the observed information at maxima, however ill-conditioned that is."""
     axes = _whitening_axes(objective, points, lanes, information)
-    return _transposed(axes) @ axes
+    return axes.mT @ axes
 
 
 class _Whitened:
@@ -77,7 +74,7 @@ class _Whitened:
         self.centre = np.repeat(size[:, None], axes.shape[1], axis=1)
 
     def original(self, points: np.ndarray, rows: Any) -> np.ndarray:
-        return self.origin[rows] + apply(_transposed(self.axes[rows]), points - self.centre[rows])
+        return self.origin[rows] + apply(self.axes[rows].mT, points - self.centre[rows])
 
     def __call__(self, points: np.ndarray, rows: np.ndarray) -> Local:
         original = self.original(points, rows)
@@ -87,7 +84,7 @@ class _Whitened:
 def _blurred(state: State, rows: int) -> np.ndarray:
     """The lanes whose information is all but singular, though every parameter matters."""
     model = Quadratic(state.point, state.local, natural_scale(state.local, rows))
-    matters = (state.information.diagonal(0, 1, 2) != 0).all(axis=1)
+    matters = (diagonal(state.information) != 0).all(axis=1)
     return (model.sizes.min(axis=1) < _ILL_CONDITIONED) & matters
 
 
@@ -108,7 +105,7 @@ def sharpen(
         if not len(rows):
             return
         axes = _whitening_axes(objective, state.point, state.lane, state.information)
-        stretched = axes * np.sqrt(np.abs(state.information.diagonal(0, 1, 2)))[:, None, :]
+        stretched = axes * np.sqrt(np.abs(diagonal(state.information)))[:, None, :]
         regular = dot(stretched, stretched).max(axis=1) < 1 / _SINGULAR
         if not regular.any():
             return

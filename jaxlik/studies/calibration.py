@@ -16,10 +16,10 @@ from jaxlik.likelihood.response import Simulator
 from jaxlik.repeated.fitter import Fitter, checked_options
 from jaxlik.repeated.job import FitJob
 from jaxlik.repeated.summaries import Estimates, Profiled
-from jaxlik.report import Report, percent
+from jaxlik.report import Report, percent, with_error
 from jaxlik.solvers.status import Status, describe_failures
 from jaxlik.studies.performance import completed
-from jaxlik.studies.tabulation import Outcome, Study, tabulate, with_error
+from jaxlik.studies.tabulation import Outcome, Study, tabulate
 from jaxlik.studies.truth import Estimand
 
 _MOST_CANDIDATES = 32

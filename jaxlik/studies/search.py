@@ -15,7 +15,7 @@ import numpy as np
 from jaxlik import engine
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import fraction, whole_number
-from jaxlik.report import Report
+from jaxlik.report import Report, with_error
 from jaxlik.studies.rejection import (
     Power,
     generated,
@@ -25,7 +25,6 @@ from jaxlik.studies.rejection import (
     rejection_rate,
     require_pvalues,
 )
-from jaxlik.studies.tabulation import with_error
 
 _LARGEST = 10**8
 _SHORT_RUN = 2500  # more than half of the widest batch, so that the long run compiles nothing

@@ -9,7 +9,7 @@ import numpy as np
 from jaxlik.inputs.layout import Layout
 from jaxlik.repeated.fitter import DataSets
 from jaxlik.repeated.job import Fields
-from jaxlik.report import Report, number, percent
+from jaxlik.report import Report, percent, with_error
 from jaxlik.resampling.results import require_success
 from jaxlik.solvers.status import (
     BOUNDARY,
@@ -48,17 +48,6 @@ def failure_counts(codes: np.ndarray) -> dict[str, int]:
     failures = count_failures(codes)
     by_reason = (failures.get(status, 0) for status in STATUSES[BOUNDARY + 1 : -1])
     return dict(zip(FAILURE_COLUMNS, (sum(failures.values()), *by_reason), strict=True))
-
-
-def with_error(value: float, error: float) -> str:
-    """A value and its Monte Carlo error, as in 0.954 (0.007), to the error's first digit or two."""
-    if not 1e-7 * abs(value) < error < np.inf:  # less than that is rounding
-        return number(value)
-    places = -int(np.floor(np.log10(error / 2)))
-    if not 0 <= places <= 8:
-        digits = int(np.log10(max(abs(value), error)) - np.log10(error)) + 2
-        return f"{value:.{digits}g} ({error:.1g})"
-    return f"{value:z.{places}f} ({error:.{places}f})"
 
 
 @dataclass(frozen=True)

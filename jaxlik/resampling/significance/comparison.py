@@ -9,7 +9,6 @@ import numpy as np
 from jaxlik import engine
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
-from jaxlik.inference.directions import has_maximum
 from jaxlik.inference.fixed_values import FixedValues
 from jaxlik.inference.nesting import require_order, require_same_data
 from jaxlik.inference.null import Null, Restricted, Restriction
@@ -21,7 +20,7 @@ from jaxlik.resampling.significance.data_sets import DataSets
 from jaxlik.resampling.significance.result import ResamplingTest
 from jaxlik.solvers.refit import Refits, Target
 from jaxlik.solvers.status import CONVERGED, STALLED, is_converged
-from jaxlik.solvers.verdict import Solution, explain
+from jaxlik.solvers.verdict import Solution, explain, has_maximum
 from jaxlik.tracing.graph import digest_of
 
 # A maximum's height is out by half the square of its distance, which is under 1e-4 standard errors,

@@ -4,7 +4,15 @@ from contextlib import suppress
 
 import numpy as np
 
-from jaxlik.solvers.quadratic import FLAT
+EPSILON = np.finfo(float).eps
+FLAT = 1e-13  # eigenvalues of the scaled information below this are rounding error
+
+dot = np.vecdot  # the inner product in each lane
+
+
+def apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """The matrix-vector product in each lane."""
+    return (matrices @ vectors[..., None])[..., 0]
 
 
 def diagonal(matrices: np.ndarray) -> np.ndarray:
