@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inference.covariance import require_trust
-from jaxlik.inference.nesting import require_same_data
+from jaxlik.inference.same_data import require_same_data
 from jaxlik.solvers.verdict import has_maximum
 
 if TYPE_CHECKING:

@@ -16,9 +16,10 @@ from jaxlik.inputs.coordinates import Coordinates, flatten_constraints
 from jaxlik.inputs.layout import Layout
 from jaxlik.likelihood.function import Local
 from jaxlik.likelihood.objective import FIRST_LANE
-from jaxlik.likelihood.preparation import is_random, prepare
+from jaxlik.likelihood.preparation import prepare
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import Declaration, expected_information
+from jaxlik.likelihood.starting import is_random
 from jaxlik.repeated.fitter import among_many
 from jaxlik.repeated.many import ManyFits, fit_many
 from jaxlik.solvers.loop import TOLERANCE

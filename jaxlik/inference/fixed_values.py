@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxlik.errors import InputError
 from jaxlik.inference.covariance import covariance
-from jaxlik.inference.null import Null, Restricted, enforce
+from jaxlik.inference.null import Null, Restricted
 from jaxlik.inference.penalty import Gauge
+from jaxlik.inference.restriction import enforce
 from jaxlik.inputs.checks import listing
 from jaxlik.inputs.domains import Interval
 from jaxlik.likelihood.function import Inputs

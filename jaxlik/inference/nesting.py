@@ -1,4 +1,4 @@
-"""Two fits side by side: whether their data are the same, and how one model lies in the other."""
+"""The null that a smaller fit's model holds, and where that model lies within the larger."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +11,8 @@ from jaxlik.inference.fixed_values import fixed_values
 from jaxlik.inference.null import Null, Restricted
 from jaxlik.inference.penalty import footholds
 from jaxlik.inference.profile import REAL_GAIN
+from jaxlik.inference.same_data import require_same_data
 from jaxlik.inference.scores import score_products
-from jaxlik.inputs.source import column_name
-from jaxlik.inputs.table import Table
 from jaxlik.likelihood.function import Exact, Inputs, Likelihood, weighted_sum
 from jaxlik.likelihood.objective import FIRST_LANE, Objective, PerLane
 from jaxlik.likelihood.problem import Problem
@@ -25,48 +24,6 @@ from jaxlik.solvers.verdict import Solution, has_maximum
 
 # Sums of squared differences between two models' terms. Rounding keeps a limit from being exact.
 _MATCHED, _EXACT = 1e-3, 1e-16
-
-
-def _same(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.shape == b.shape and bool(np.array_equal(a, b))
-
-
-def _difference(a: Table, b: Table) -> str:
-    """What shows that two tables are different data, if anything does."""
-    if a.n_rows != b.n_rows:
-        return f"one has {a.n_rows:,} rows and the other {b.n_rows:,}"
-    kept: Any = zip(a.kept, b.kept, strict=False)
-    if a.source_sizes == b.source_sizes and not all(np.array_equal(*pair) for pair in kept):
-        return "they drop different rows"
-    weights = (np.ones(t.n_rows) if t.weights is None else t.weights for t in (a, b))
-    if not _same(*weights):
-        return "their weights differ"
-    theirs = dict(zip(b.paths, b.columns, strict=True))
-    for path, column in zip(a.paths, a.columns, strict=True):
-        other = theirs.get(path)
-        # Design matrices of different widths may share a name.
-        if other is not None and other.shape == column.shape and not _same(column, other):
-            return (
-                f"the values of {column_name(path)} differ (if it holds different covariates, "
-                "give them different names)"
-            )
-    pairs = ((x, y) for x in a.columns for y in b.columns if x.ndim)
-    if a.columns and b.columns and not any(_same(*pair) for pair in pairs):
-        return "they read no column in common, so their responses differ"
-    return ""
-
-
-def require_same_data(a: Problem, b: Problem) -> None:
-    """Refuse two problems whose likelihoods cannot be compared."""
-    a, b = on_same_rows(a, b)
-    difference = _difference(a.table, b.table)
-    if not difference and a.nobs != b.nobs:
-        difference = f"one has {a.nobs:,} terms and the other {b.nobs:,}"
-    if difference:
-        raise InputError(
-            f"The fits are of different data: {difference}. Likelihoods can be compared only on "
-            "the same observations; drop incomplete rows first, and fit every model to the rest."
-        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -89,7 +46,7 @@ class SmallerModel(Null):
         full = self.problem.table
 
         def in_lanes(path: Any, column: np.ndarray) -> Any:
-            same = [k for k, each in enumerate(full.columns) if _same(each, column)]
+            same = [k for k, each in enumerate(full.columns) if np.array_equal(each, column)]
             same.sort(key=lambda k: full.paths[k] != path)
             return inputs.columns[same[0]] if same else column
 
@@ -148,7 +105,7 @@ def _more_fixed(full: Problem, smaller: Problem) -> dict[int, float]:
     )
     if not is_same or full.table.digest != smaller.table.digest:
         return {}
-    if not (b.held[a.held].all() and _same(full.anchor[a.held], smaller.anchor[a.held])):
+    if not (b.held[a.held].all() and np.array_equal(full.anchor[a.held], smaller.anchor[a.held])):
         raise InputError(
             "The fits are not nested: the smaller one must fix every value that the larger one "
             "fixes, and more. Compare them by AIC, with jl.compare(..., nested=False)."

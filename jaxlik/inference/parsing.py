@@ -9,7 +9,8 @@ from jaxlik.errors import InputError
 from jaxlik.inference.derived import Derived, derive
 from jaxlik.inference.fixed_values import fixed_values
 from jaxlik.inference.nesting import nested_null
-from jaxlik.inference.null import Null, Restricted, Restriction, independent_restrictions
+from jaxlik.inference.null import Null, Restricted
+from jaxlik.inference.restriction import Restriction, independent_restrictions
 from jaxlik.inputs.checks import brief
 from jaxlik.inputs.layout import is_pandas
 from jaxlik.likelihood.problem import Problem

@@ -1,22 +1,11 @@
 """Bars for the distribution of replicates, which may lie on a lattice or hold far outliers."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.inputs.checks import unknown
 
 _BARS = 50
 _FAR = 1.5  # times the range of the central 95%
-
-
-def position(names: Sequence[str], name: Any, kind: str) -> int:
-    """Which column of replicates to draw: by default the first."""
-    if name is not None and name not in names:
-        raise unknown(kind, name, names)
-    return 0 if name is None else names.index(name)
 
 
 def drawable(replicates: np.ndarray) -> tuple[np.ndarray, str]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jaxlik.fit import Fit
+from jaxlik.plot.arguments import choose, require_fit
 from jaxlik.plot.canvas import MAIN, axes, finish, plain
-from jaxlik.plot.slices import choose, require_fit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

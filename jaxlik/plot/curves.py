@@ -6,8 +6,9 @@ import numpy as np
 
 from jaxlik.fit import Fit
 from jaxlik.inputs.checks import choice
+from jaxlik.plot.arguments import checked_range, choose, require_fit
 from jaxlik.plot.canvas import ACCENT, MAIN, MUTED, axes, finish, plain
-from jaxlik.plot.slices import Slice, checked_range, choose, free_entries, require_fit
+from jaxlik.plot.slices import Slice, free_entries
 from jaxlik.report import number
 
 if TYPE_CHECKING:

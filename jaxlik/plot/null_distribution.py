@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.plot.bars import bars, drawable, position
+from jaxlik.plot.arguments import position
+from jaxlik.plot.bars import bars, drawable
 from jaxlik.plot.canvas import ACCENT, MAIN, axes, finish, plain
 from jaxlik.report import number
 from jaxlik.resampling.significance import ResamplingTest

@@ -9,8 +9,9 @@ from jaxlik.fit import Fit
 from jaxlik.inference.covariance import require_trust
 from jaxlik.inference.profile import cut_off, profile_curve, profile_limits
 from jaxlik.inputs.checks import fraction
+from jaxlik.plot.arguments import checked_range, choose, require_fit
 from jaxlik.plot.canvas import ACCENT, MAIN, MUTED, axes, finish, plain
-from jaxlik.plot.slices import checked_range, choose, free_entries, require_fit
+from jaxlik.plot.slices import free_entries
 from jaxlik.report import number, percent
 from jaxlik.solvers.verdict import has_maximum
 

@@ -10,8 +10,9 @@ from jaxlik.fit import Fit
 from jaxlik.inference.penalty import STIFFNESS, Gauge, Pull, footholds
 from jaxlik.inference.profile import cut_off
 from jaxlik.inputs.checks import choice, fraction
+from jaxlik.plot.arguments import checked_range, choose, require_fit
 from jaxlik.plot.canvas import ACCENT, axes, finish, plain
-from jaxlik.plot.slices import Slice, checked_range, choose, free_entries, require_fit
+from jaxlik.plot.slices import Slice, free_entries
 from jaxlik.report import percent
 from jaxlik.solvers.verdict import has_maximum
 

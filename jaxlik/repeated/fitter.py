@@ -20,8 +20,8 @@ from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import Source
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.objective import PerLane
-from jaxlik.likelihood.preparation import call_start, is_random
 from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.starting import call_start, is_random
 from jaxlik.likelihood.weighting import needs_repeats
 from jaxlik.solvers.loop import TOLERANCE
 from jaxlik.solvers.refit import Drawn, Draws, Target

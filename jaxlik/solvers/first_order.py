@@ -11,7 +11,7 @@ from jax import Array
 from jaxlik.likelihood.objective import FIRST_LANE, Objective
 from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.loop import IDLE_GAIN
-from jaxlik.solvers.matrix_free import MOST_DENSE, line_search, scale_at, slope_at
+from jaxlik.solvers.probes import MOST_DENSE, line_search, scale_at, slope_at
 from jaxlik.solvers.quadratic import Quadratic, natural_scale
 from jaxlik.solvers.trail import Trail
 from jaxlik.tracing.compiler import quick_jit

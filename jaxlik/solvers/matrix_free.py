@@ -8,76 +8,18 @@ from jaxlik.likelihood.function import Local
 from jaxlik.likelihood.objective import FIRST_LANE, Objective
 from jaxlik.solvers.examination import Finding, examine
 from jaxlik.solvers.loop import ACCEPTABLE, TOLERANCE, climb
-from jaxlik.solvers.matrices import EPSILON
-from jaxlik.solvers.quadratic import natural_scale
+from jaxlik.solvers.probes import (
+    information_times,
+    line_search,
+    probed_scale,
+    slope_at,
+)
 from jaxlik.solvers.status import CONVERGED, FAILED, MAX_ITER, STALLED, UNIDENTIFIED
 from jaxlik.solvers.trail import Trail
 
-MOST_DENSE = 400  # parameters; above this, first-order methods form no Hessian
 _NEWTON_STEPS = 100
 _FEWEST_SUSPECTS, _MOST_SUSPECTS = 32, 1024
 _FLAT = 1e-11
-
-
-def slope_at(objective: Objective, point: np.ndarray) -> tuple[float, np.ndarray]:
-    """The value and score at one point."""
-    value, score = objective.slope(point[None], FIRST_LANE)
-    return float(value[0]), score[0]
-
-
-def _times(objective: Objective, point: np.ndarray, direction: np.ndarray) -> np.ndarray:
-    return objective.products(point[None], FIRST_LANE, direction[None, None]).information[0, 0]
-
-
-def probed_scale(objective: Objective, point: np.ndarray) -> np.ndarray:
-    """A stand-in for `natural_scale`: the scaling that gives each row of the Hessian length 1.
-
-    Each round estimates the rows' lengths from random products, and removes part of the error.
-    """
-    rng, scale = np.random.default_rng(0), np.ones(len(point))
-    for _ in range(16):
-        probes = rng.standard_normal((4, len(point))) / scale
-        products = np.array([_times(objective, point, probe) for probe in probes]) / scale
-        lengths = np.sqrt(np.mean(products**2, axis=0))
-        scale *= np.sqrt(np.where(np.isfinite(lengths) & (lengths > 0), lengths, 1.0))
-    value, score = slope_at(objective, point)
-    return np.maximum(scale, np.abs(score) / np.sqrt(objective.rows + abs(value)))
-
-
-def scale_at(objective: Objective, point: np.ndarray, otherwise: float = 1.0) -> np.ndarray:
-    """Roughly one over each coordinate's standard error, or `otherwise` where it has none."""
-    if len(point) > MOST_DENSE:
-        scale = probed_scale(objective, point)
-    else:
-        scale = natural_scale(objective(point[None], FIRST_LANE), objective.rows)[0]
-    return np.where(np.isfinite(scale) & (scale > 1e-150), scale, otherwise)
-
-
-def line_search(
-    objective: Objective, point: np.ndarray, value: float, score: np.ndarray, step: np.ndarray
-) -> tuple[np.ndarray, float, np.ndarray] | None:
-    """A point along `step` that meets the weak Wolfe conditions, which hold across kinks too.
-
-    Returns:
-        The point with its value and score, or None if no point along the step is higher.
-    """
-    slope, rounding = score @ step, 100 * EPSILON * abs(value)
-    low, high, length, found = 0.0, np.inf, 1.0, None
-    for _ in range(60 if slope > 0 else 0):
-        trial = point + length * step
-        new_value, new_score = slope_at(objective, trial)
-        new_slope = new_score @ step
-        unseen = new_value >= value - rounding and abs(new_slope) < 0.9 * slope
-        if np.isfinite(new_value + new_slope) and (
-            new_value > value + 1e-4 * length * slope or unseen
-        ):
-            low, found = length, (trial, new_value, new_score)
-            if new_slope < 0.9 * slope:
-                break
-        else:
-            high = length
-        length = 3 * low if high == np.inf else (low + high) / 2 if low else high / 4
-    return found
 
 
 class _Solve(NamedTuple):
@@ -100,7 +42,7 @@ def _conjugate_gradients(
     for _ in range(5 * len(target)):
         if residual @ residual <= accuracy**2 * (target @ target):
             return _Solve(solution, True, solution, 1.0)
-        product = _times(objective, point, direction / scale) / scale
+        product = information_times(objective, point, direction / scale) / scale
         curvature = direction @ product / (direction @ direction)
         if not curvature > _FLAT:
             return _Solve(solution, False, direction, curvature)
@@ -198,7 +140,9 @@ def finish(objective: Objective, trail: Trail, lane: int, max_iter: int) -> Find
 
     reach = 1e-4 * np.sqrt(len(point) / abs(check.solution @ target))
     probe = reach * check.solution / scale
-    fall = score - slope_at(objective, point + probe)[1] - _times(objective, point, probe)
+    fall = (
+        score - slope_at(objective, point + probe)[1] - information_times(objective, point, probe)
+    )
     surprise = np.nan_to_num(np.abs(fall / scale / reach), nan=1.0)
     if check.is_solved and surprise.max() < 0.1 and distance < 1e-6:
         return _blank(point, value, CONVERGED)

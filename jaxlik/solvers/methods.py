@@ -16,11 +16,12 @@ from jaxlik.solvers.curvature import Bfgs, Bhhh, Fisher, run_curvature
 from jaxlik.solvers.em import run_em
 from jaxlik.solvers.first_order import run_lbfgs, run_optax
 from jaxlik.solvers.loop import MAX_ITERATIONS, TOLERANCE
-from jaxlik.solvers.matrix_free import MOST_DENSE, finish
+from jaxlik.solvers.matrix_free import finish
+from jaxlik.solvers.probes import MOST_DENSE
 from jaxlik.solvers.retries import Attempt, conclude_trail, retry, winning
-from jaxlik.solvers.shortcut import run_shortcut
 from jaxlik.solvers.sprint import sprint
 from jaxlik.solvers.status import CONVERGED, FAILED, MAX_ITER
+from jaxlik.solvers.subsample import run_from_subsample
 from jaxlik.solvers.trail import Trail
 from jaxlik.solvers.verdict import Solution, conclude
 
@@ -106,7 +107,7 @@ def _approach(problem: Problem, settings: Settings, trail: Trail) -> None:
     name, max_iter = settings.name, settings.max_iter
     if name == "newton" and problem.table.n_rows >= LEAST_ROWS and len(trail.starts) == 1:
         if isinstance(objective := problem.objective(), LongObjective) and not settings.is_limited:
-            run_shortcut(objective, trail)
+            run_from_subsample(objective, trail)
     elif name in _CURVATURES:
         run_curvature(_CURVATURES[name], problem, trail, max_iter)
     elif name in ("em", "squarem"):

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxlik.inputs.coordinates import Coordinates
 from jaxlik.inputs.domains import real
-from jaxlik.likelihood.preparation import draw_start
 from jaxlik.likelihood.problem import Problem
-from jaxlik.solvers.matrix_free import scale_at
+from jaxlik.likelihood.starting import draw_start
+from jaxlik.solvers.probes import scale_at
 from jaxlik.solvers.status import BOUNDARY, FAILED
 from jaxlik.solvers.verdict import Solution, is_unbounded
 

@@ -16,7 +16,8 @@ from jaxlik.inputs.layout import Layout, Path
 from jaxlik.inputs.source import Shape, assemble, column_name
 from jaxlik.repeated.summaries import analysis_words
 from jaxlik.studies.generation import Generated, data_words
-from jaxlik.studies.scenarios import Scenario, asked_for, parameters, require_given
+from jaxlik.studies.scenarios import Scenario
+from jaxlik.studies.signatures import asked_for, parameters, require_given
 from jaxlik.studies.tracing import Traced, trace
 from jaxlik.tracing.compiler import one_core_jit
 from jaxlik.tracing.graph import digest_of

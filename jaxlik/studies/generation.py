@@ -18,7 +18,8 @@ from jaxlik.inputs.checks import brief
 from jaxlik.inputs.columns import WIDEST_TYPES
 from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import Shape, Source, assemble, column_name
-from jaxlik.studies.scenarios import Scenario, asked_for, require_given, where
+from jaxlik.studies.scenarios import Scenario, where
+from jaxlik.studies.signatures import asked_for, require_given
 from jaxlik.studies.tracing import Traced, floats_of, trace
 from jaxlik.tracing.compiler import quick_jit
 from jaxlik.tracing.mistakes import explained

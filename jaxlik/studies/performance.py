@@ -18,7 +18,8 @@ from jaxlik.resampling.results import value_codes
 from jaxlik.studies.estimators import Estimator, estimator
 from jaxlik.studies.functions import FunctionJob, scenario_values, trace_function
 from jaxlik.studies.generation import Generated
-from jaxlik.studies.scenarios import Scenario, asked_for, expand, require_used
+from jaxlik.studies.scenarios import Scenario, expand, require_used
+from jaxlik.studies.signatures import asked_for
 from jaxlik.studies.tabulation import COLUMNS, Outcome, Study, tabulate
 from jaxlik.studies.truth import Estimand, match, values_used
 

@@ -23,15 +23,8 @@ from jaxlik.studies.functions import FunctionJob, scenario_values, trace_functio
 from jaxlik.studies.generation import Generated
 from jaxlik.studies.measures import proportion
 from jaxlik.studies.results import Simulations, side_by_side
-from jaxlik.studies.scenarios import (
-    Scenario,
-    asked_for,
-    expand,
-    labels,
-    printed,
-    require_used,
-    where,
-)
+from jaxlik.studies.scenarios import Scenario, expand, labels, printed, require_used, where
+from jaxlik.studies.signatures import asked_for
 from jaxlik.studies.tabulation import FAILURE_COLUMNS, failure_counts
 
 _COLUMNS = ("power", "power_mcse", "pvalue", "statistic", "status", *FAILURE_COLUMNS)

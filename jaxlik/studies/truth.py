@@ -8,7 +8,8 @@ import numpy as np
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import listing
 from jaxlik.inputs.layout import Layout, Leaf
-from jaxlik.studies.scenarios import Scenario, asked_for, parameters, where
+from jaxlik.studies.scenarios import Scenario, where
+from jaxlik.studies.signatures import asked_for, parameters
 from jaxlik.tracing.mistakes import explained
 
 

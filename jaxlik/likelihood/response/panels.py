@@ -65,7 +65,7 @@ class Measured(Panels):
         return Panels(self.line, self.origin, self.near, self.far, self.open)[chosen]
 
 
-class Reading(NamedTuple):
+class AtNodes(NamedTuple):
     """A density at the nodes of panels. `factors` are 1 and the scores."""
 
     log_density: np.ndarray
@@ -74,7 +74,7 @@ class Reading(NamedTuple):
     blind: np.ndarray  # the density where a score is not finite
 
 
-def read(lines: Lines, line: np.ndarray, y: np.ndarray) -> Reading:
+def read(lines: Lines, line: np.ndarray, y: np.ndarray) -> AtNodes:
     """Evaluate lines at nodes."""
     log_density, factors = lines(line, y)
     density = np.exp(log_density)
@@ -83,7 +83,7 @@ def read(lines: Lines, line: np.ndarray, y: np.ndarray) -> Reading:
         unknown = ~np.isfinite(factors)
         factors[unknown] = 0.0
         blind = density * unknown.any(axis=1)
-    return Reading(log_density, density, factors, blind)
+    return AtNodes(log_density, density, factors, blind)
 
 
 def outer(factors: np.ndarray, masses: np.ndarray) -> np.ndarray:

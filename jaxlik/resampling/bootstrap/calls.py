@@ -11,9 +11,9 @@ from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inputs.checks import listing, whole_number
 from jaxlik.resampling.bootstrap.design import Request
-from jaxlik.resampling.bootstrap.fits import Fitted
+from jaxlik.resampling.bootstrap.fits import FitSubject
 from jaxlik.resampling.bootstrap.result import Bootstrap
-from jaxlik.resampling.bootstrap.statistics import Statistic
+from jaxlik.resampling.bootstrap.statistics import StatisticSubject
 from jaxlik.resampling.results import require_success
 
 
@@ -70,7 +70,7 @@ def bootstrap(
     count = whole_number("n_resamples", n_resamples, most=MAX_COUNT)
     request = Request(kind, strata, cluster, block_length)
     options = Options(seed, progress, batch_size, checkpoint, executor)
-    subject: Fitted | Statistic
+    subject: FitSubject | StatisticSubject
     if isinstance(statistic, Fit):
         if data is not None or missing != "raise":
             raise InputError(
@@ -86,7 +86,7 @@ def bootstrap(
     elif of is not None:
         raise InputError("of is for a fit. Have the statistic return the quantities instead.")
     else:
-        subject = Statistic.of(statistic, data, request, missing)
+        subject = StatisticSubject.of(statistic, data, request, missing)
     done = subject.run(count, options)
     values, status = done.outputs["values"], done.outputs["status"]
     require_success(status, "resamples", subject.advice)
@@ -94,13 +94,13 @@ def bootstrap(
     return Bootstrap(subject.names, values, status, done.seed, subject, options)
 
 
-def _fitted(fit: Fit, of: Any, request: Request) -> Fitted:
+def _fitted(fit: Fit, of: Any, request: Request) -> FitSubject:
     if not fit.converged:
         raise InputError(
             f"Only a converged fit can be bootstrapped, but this one's status is {fit.status}. "
             + fit.message
         )
-    fitted = Fitted.prepared(fit, fit._derive(of), request)
+    fitted = FitSubject.prepared(fit, fit._derive(of), request)
     if (bad := ~np.isfinite(fitted.estimate)).any():
         names = listing(np.array(fitted.names)[bad])
         raise InputError(f"of is not finite at the estimates, in {names}.")

@@ -54,7 +54,9 @@ class _Simulated:
 
 
 class _Job(Refits):
-    def __init__(self, fitted: "Fitted", draws: Draws, problem: Problem, with_errors: bool) -> None:
+    def __init__(
+        self, fitted: "FitSubject", draws: Draws, problem: Problem, with_errors: bool
+    ) -> None:
         needs_rows = with_errors and fitted.cov_type != "hessian"
         super().__init__(
             draws,
@@ -67,7 +69,7 @@ class _Job(Refits):
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
+class FitSubject:
     """A converged fit, and how its data are resampled.
 
     Attributes:
@@ -90,7 +92,7 @@ class Fitted:
     precision: ClassVar[float] = 2e-4
 
     @classmethod
-    def prepared(cls, fit: Fit, of: Derived | None, request: Request) -> "Fitted":
+    def prepared(cls, fit: Fit, of: Derived | None, request: Request) -> "FitSubject":
         problem, solution, cov_type = fit._problem, fit._solution, fit.cov_type
         point, kind = solution.point[0], request.kind
         if kind == "parametric":

@@ -11,10 +11,10 @@ from jaxlik.errors import InputError
 from jaxlik.inputs.checks import choice, fraction, listing
 from jaxlik.report import Report, number, percent
 from jaxlik.resampling.bootstrap import intervals
-from jaxlik.resampling.bootstrap.fits import Fitted
+from jaxlik.resampling.bootstrap.fits import FitSubject
 from jaxlik.resampling.bootstrap.intervals import METHODS, Limits
 from jaxlik.resampling.bootstrap.resamples import weights_of
-from jaxlik.resampling.bootstrap.statistics import Statistic
+from jaxlik.resampling.bootstrap.statistics import StatisticSubject
 from jaxlik.resampling.results import ReplicateResult
 from jaxlik.solvers.status import describe_failures, is_converged
 
@@ -33,7 +33,7 @@ _SUBSTITUTES = {
 class Bootstrap(ReplicateResult):
     """The result of `jl.bootstrap`: replicates, and the errors and intervals that follow."""
 
-    _subject: Fitted | Statistic
+    _subject: FitSubject | StatisticSubject
     _options: Options
 
     @property

@@ -152,7 +152,7 @@ def _apply(graph: Graph, columns: tuple[np.ndarray, ...], is_rare: bool) -> np.n
 
 
 @dataclass(frozen=True, eq=False)
-class Statistic:
+class StatisticSubject:
     """A statistic, and how its data are resampled."""
 
     reading: Reading
@@ -166,7 +166,7 @@ class Statistic:
     precision: ClassVar[float] = 1e-10
 
     @classmethod
-    def of(cls, statistic: Any, data: Any, request: Request, missing: str) -> "Statistic":
+    def of(cls, statistic: Any, data: Any, request: Request, missing: str) -> "StatisticSubject":
         if request.kind == "parametric":
             raise InputError(
                 "kind='parametric' draws from a fitted model. Pass a fit whose model has a "

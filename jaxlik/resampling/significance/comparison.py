@@ -10,9 +10,11 @@ from jaxlik import engine
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inference.fixed_values import FixedValues
-from jaxlik.inference.nesting import require_order, require_same_data
-from jaxlik.inference.null import Null, Restricted, Restriction
+from jaxlik.inference.nesting import require_order
+from jaxlik.inference.null import Null, Restricted
 from jaxlik.inference.profile import REAL_GAIN
+from jaxlik.inference.restriction import Restriction
+from jaxlik.inference.same_data import require_same_data
 from jaxlik.inputs.layout import Layout
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.problem import Problem

@@ -22,7 +22,7 @@ _MOST_STEPS = 12
 
 
 @np.errstate(all="ignore")
-def run_shortcut(objective: LongObjective, trail: Trail) -> None:
+def run_from_subsample(objective: LongObjective, trail: Trail) -> None:
     """Extend a new trail of one lane, for as long as that goes smoothly."""
     part = objective.subsample(_SUBSAMPLE)
     with ThreadPoolExecutor(1) as pool:  # so that the two compile side by side
