@@ -18,8 +18,8 @@ def _difference(a: Table, b: Table) -> str:
     kept: Any = zip(a.kept, b.kept, strict=False)
     if a.source_sizes == b.source_sizes and not all(np.array_equal(*pair) for pair in kept):
         return "they drop different rows"
-    weights = (np.ones(t.n_rows) if t.weights is None else t.weights for t in (a, b))
-    if not np.array_equal(*weights):
+    own, others = (np.ones(t.n_rows) if t.weights is None else t.weights for t in (a, b))
+    if not np.array_equal(own, others):
         return "their weights differ"
     theirs = dict(zip(b.paths, b.columns, strict=True))
     for path, column in zip(a.paths, a.columns, strict=True):

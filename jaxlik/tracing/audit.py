@@ -115,7 +115,7 @@ def check_indexing(reading: Reading, table: Table, *leading: Any) -> None:
     what = what if is_known else "an index out of range inside a loop or a branch"
     indexes = [v for node in graph.nodes if node.op in _INDEXING for v in node.inputs[1:2]]
     feeding = {v for node in graph.needed(indexes) for v in node.inputs}.union(indexes)
-    columns = zip(reading.paths, graph.inputs[len(leading) :], strict=True)
+    columns = zip(reading.paths, reading.column_inputs, strict=True)
     names = listing(column_name(path) for path, value in columns if value in feeding)
     by_row = len(changed) == table.n_rows
     raise InputError(
@@ -153,8 +153,7 @@ def is_mean(graph: Graph, n_rows: int) -> bool:
 def check_broadcast(reading: Reading, n_rows: int) -> None:
     """Refuse a column of shape (n, 1) that meets a vector of shape (n,) to make a square."""
     graph = reading.graph
-    columns = graph.inputs[len(graph.inputs) - len(reading.paths) :]
-    for path, value in zip(reading.paths, columns, strict=True):
+    for path, value in zip(reading.paths, reading.column_inputs, strict=True):
         if n_rows == 1 or graph.shape(value) != (n_rows, 1):
             continue
         upright = {value}

@@ -134,7 +134,7 @@ class Graph:
             key: np.dtype(np.float32) if isinstance(value, np.dtype) and value == "f8" else value
             for key, value in node.params.items()
         }
-        if node.op == "dot_general":  # or a GPU would round further, to TF32
+        if node.op == "dot_general":  # or a GPU may round further, to TF32
             params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
         return apply(node._replace(params=params), [to_single(x) for x in operands])
 

@@ -82,6 +82,11 @@ class Reading:
     output: Layout
     looked_up: tuple[tuple[Path, ColumnType | None], ...]
 
+    @property
+    def column_inputs(self) -> tuple[int, ...]:
+        """The graph's input for each of `paths`."""
+        return self.graph.inputs[self.call.params is not None :]
+
     def resized(self, rows: Mapping[Path, int] | int) -> "Reading":
         """The same function traced for other numbers of rows, by column or for all."""
 
@@ -104,7 +109,7 @@ class Reading:
     @cached_property
     def is_rowwise(self) -> bool:
         """Whether the graph proves that entry i of the result depends on row i alone."""
-        columns = self.graph.inputs[self.call.params is not None :]
+        columns = self.column_inputs
         lengths = {self.graph.shape(value)[0] for value in columns if self.graph.shape(value)}
         if len(lengths) != 1:
             return False

@@ -100,7 +100,7 @@ def refuse_grouped_rows(reading: Reading, table: Table, evaluate: Evaluate) -> N
     if len(table.sizes) > 1 or not graph.uses("scatter-add"):
         return
     indexes = {node.inputs[1] for node in graph.nodes if node.op == "scatter-add"}
-    values = graph.inputs[len(graph.inputs) - len(table.columns) :]
+    values = reading.column_inputs
     for k, (path, column) in enumerate(zip(table.paths, table.columns, strict=True)):
         if column.ndim != 1 or not indexes & graph.downstream([values[k]]):
             continue
@@ -126,7 +126,7 @@ def with_labels(design: Design, reading: Reading, evaluate: Evaluate) -> Design:
     if clusters is None or len(table.sizes) > 1:
         return design
     labels: list[Any] = []
-    values = graph.inputs[len(graph.inputs) - len(table.columns) :]
+    values = reading.column_inputs
     for k, (column, value) in enumerate(zip(table.columns, values, strict=True)):
         if column.ndim != 1 or not _only_groups_rows(graph, value):
             continue

@@ -50,15 +50,14 @@ def is_whole(weights: np.ndarray) -> bool:
     return bool((weights == np.round(weights)).all() and weights.sum() <= MOST_REPEATED_ROWS)
 
 
-def repeats(table: Table, purpose: str) -> np.ndarray:
-    """The row numbers of a weighted table, each as often as its weight says."""
+def require_whole(table: Table, purpose: str) -> None:
+    """Refuse `purpose` for a weighted table that cannot be written out as repeated rows."""
     assert table.weights is not None
     if not is_whole(table.weights):
         raise InputError(
             f"{purpose} writes a row of weight w out w times, so the weights must be whole "
             f"numbers that sum to at most {MOST_REPEATED_ROWS:,}. Try kind='bayesian'."
         )
-    return np.repeat(np.arange(table.n_rows, dtype=np.int32), table.weights.astype(int))
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +154,7 @@ class Design:
         if weights is None:
             return _cases(strata)
         if is_whole(weights) and weights.sum() <= max(20_000, 16 * n):
-            rows = repeats(self.table, "Resampling")
+            rows = np.repeat(np.arange(n, dtype=np.int32), weights.astype(int))
             inner, arrays = _cases(Groups.of(strata.codes[rows]))
             return schemes.Repeated(n, inner), (arrays, rows)
         if len(strata.sizes) * int(strata.sizes.max()) > max(_MOST_MULTINOMIAL_CELLS, 4 * n):

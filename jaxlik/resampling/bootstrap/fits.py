@@ -22,7 +22,7 @@ from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import Simulator, simulator
 from jaxlik.resampling.bootstrap import audit
 from jaxlik.resampling.bootstrap.acceleration import from_influence, from_jackknife, sums, units_of
-from jaxlik.resampling.bootstrap.design import Design, Request, repeats
+from jaxlik.resampling.bootstrap.design import Design, Request, require_whole
 from jaxlik.resampling.bootstrap.ragged import Batch, SelectionJob, batches, merged
 from jaxlik.resampling.bootstrap.resamples import (
     Counted,
@@ -293,9 +293,8 @@ def _check_order(problem: Problem, kind: str | None) -> None:
 
 def _written_out(problem: Problem, solution: Solution) -> Problem:
     """The problem with each row repeated as often as its weight says."""
-    rows = repeats(problem.table, "Resampling blocks, or rows that affect each other,")
-    table = problem.table.repeated(rows)
-    written = replace(problem, reading=problem.reading.resized(len(rows)), table=table)
+    require_whole(problem.table, "Resampling blocks, or rows that affect each other,")
+    written = problem.written_out()
     if not np.isclose(written.terms(solution.point[0]).sum(), solution.value[0], rtol=1e-9):
         raise InputError(
             "In this likelihood rows affect each other, as through a mean, in a way that ignores "
