@@ -9,7 +9,7 @@ from timing import timed
 
 # Newton's error after a step is about the square of the distance before it, so this gives 1e-4.
 LAST_DISTANCE = 1e-2
-BATCH_SIZES = (1, 4, 16, 64, 256, 1024, 4096)
+BATCH_SIZES = (1, 4, 16, 64, 256, 1024, 4096, 16384, 65536)
 
 
 def newton(total, start, most=50):
@@ -68,5 +68,6 @@ def best_batch(replicate, arguments, cells, seconds=0.3):
 
     `cells` is the size of one replicate's data, which rules out sizes far too small or large.
     """
-    sizes = [size for size in BATCH_SIZES if 1e4 <= size * cells <= 1e7] or [1]
+    least, most = (1e4, 1e7) if jax.default_backend() == "cpu" else (1e6, 3e8)
+    sizes = [size for size in BATCH_SIZES if least <= size * cells <= most] or [1]
     return min((time_batches(replicate, arguments, size, seconds)[1], size) for size in sizes)

@@ -19,6 +19,7 @@ from jaxlik.likelihood.objective import FIRST_LANE
 from jaxlik.likelihood.preparation import prepare
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import Declaration, expected_information
+from jaxlik.likelihood.response.rows import locate_responses
 from jaxlik.likelihood.starting import is_random
 from jaxlik.repeated.fitter import among_many
 from jaxlik.repeated.many import ManyFits, fit_many
@@ -148,6 +149,8 @@ class Model:
         if cov_type == "expected":
             _ = fit.se  # a response that does not fit the likelihood is refused now
         if not fit.converged and not among_many.get():
+            if self.response is not None:  # responses coded 1 and 2, say, would be the cause
+                locate_responses(problem)
             warnings.warn(fit.message, ConvergenceWarning, stacklevel=2)
         return fit
 

@@ -23,7 +23,7 @@ from jaxlik.solvers.quick.planning import plan
 from jaxlik.solvers.solve import solve
 from jaxlik.solvers.starts import best_of
 from jaxlik.solvers.status import CONVERGED, UNIDENTIFIED
-from jaxlik.solvers.verdict import Solution
+from jaxlik.solvers.verdict import Solution, is_unbounded
 from jaxlik.tracing.compiler import one_core_jit
 
 _PILOTS = 8
@@ -117,6 +117,11 @@ def as_solution(problem: Problem, outcome: Outcome) -> Solution:
     )
 
 
+def _is_lost(solution: Solution) -> np.ndarray:
+    """The lanes that have found neither a maximum nor a limit."""
+    return (solution.status > UNIDENTIFIED) | is_unbounded(solution)
+
+
 class Refits:
     """The engine's `arrays` and `stages` for fitting each target to each data set.
 
@@ -203,7 +208,7 @@ class Refits:
             starts = np.concatenate([warm, self._starts(target, drawn, lanes)], axis=1)
             return self._solve_from(target, drawn, lanes, starts)
         solution = self._solve_from(target, drawn, lanes, warm)
-        if len(lost := np.flatnonzero(solution.status >= UNIDENTIFIED)):
+        if len(lost := np.flatnonzero((solution.status == UNIDENTIFIED) | _is_lost(solution))):
             again = self._solve_from(target, drawn, lost, self._starts(target, drawn, lost))
             better = again.status < solution.status[lost]
             solution.put(lost[better], again.take(better))
@@ -234,7 +239,7 @@ class Refits:
         warm = self._solve_from(target, drawn, good, np.repeat(centre.point[None], len(good), 0))
         gaps = warm.point - points
         agrees = np.einsum("li,lij,lj->l", gaps, cold.information[good], gaps) < 1e-6
-        agrees |= warm.status > UNIDENTIFIED  # such a lane is fitted again from its own start
+        agrees |= _is_lost(warm)  # such a lane is fitted again from its own start
         columns = self._inputs(target, drawn).columns
         own = tuple(c.values[typical] if isinstance(c, PerLane) else c for c in columns)
         return target.problem.with_columns(own), centre if agrees.all() else None

@@ -146,8 +146,14 @@ def _is_better(problem: Problem, new: Solution, old: Solution) -> bool:
 @np.errstate(all="ignore")
 def retry(problem: Problem, first: Attempt, method: str, tol: float, max_iter: int) -> Attempt:
     """The best of several attempts. None wins by converging at a lower likelihood."""
-    best = first
-    if method != "newton" and not is_unbounded(first.solution)[0]:
+    best, is_em = first, method in ("em", "squarem")
+    if is_unbounded(first.solution)[0]:
+        if method == "newton" or is_em:
+            return first
+        # Long steps on a rough curvature can leap into a spike that Newton's method passes by.
+        solution = conclude_trail(problem, trail := Trail(first.trail.starts), tol, max_iter)
+        return Attempt(solution, trail) if solution.status[0] == CONVERGED else first
+    if method != "newton":
         # Other methods leap past the steady drift by which Newton's method tells what runs off.
         near_top = np.argmax(np.array(first.trail.values[0]) > first.solution.value[0] - 0.5)
         trail = first.trail.branch(0, int(np.clip(near_top - 1, 0, first.trail.steps[0] // 2)))
@@ -157,7 +163,7 @@ def retry(problem: Problem, first: Attempt, method: str, tol: float, max_iter: i
             best = Attempt(solution, trail)
     if best.solution.status[0] <= BOUNDARY or is_unbounded(best.solution)[0]:
         return best
-    for trail in () if method in ("em", "squarem") else _detours(problem, best, max_iter):
+    for trail in () if is_em else _detours(problem, best, max_iter):
         attempt = winning(conclude_trail(problem, trail, tol, max_iter), trail)
         if _is_better(problem, attempt.solution, best.solution):
             best = attempt

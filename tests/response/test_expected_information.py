@@ -220,3 +220,9 @@ def test_declarations_that_do_not_fit(loglik, response, message):
 def test_has_expectation():
     assert has_expectation(LINE._prepare(L))
     assert not has_expectation(line._prepare(L))
+
+
+def test_a_fit_that_fails_on_miscoded_responses_names_them():
+    model = jl.Model(lambda eta, y: y * eta - jnp.logaddexp(0.0, eta), 0.0, response=jl.binary)
+    with pytest.raises(jl.InputError, match=r"other values .* such as 2"):
+        model.fit([1, 2, 2, 1])

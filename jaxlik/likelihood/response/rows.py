@@ -27,6 +27,8 @@ from jaxlik.tracing.graph import Graph
 MOST_COMBINATIONS = 2**16
 _USE_SIMULATOR = "Give the model a simulator= in place of response=."
 
+Bounds = tuple[tuple[float | int, float | int], ...]
+
 
 class Rows(NamedTuple):
     """Rows, each with its own theta. Constants are repeated for every row."""
@@ -64,20 +66,14 @@ class Responses:
     graph: Graph
     positions: tuple[int, ...]
     needed: dict[Any, np.dtype]
-    bounds: tuple[tuple[float | int, float | int], ...]
+    bounds: Bounds
     first: np.ndarray
     group: np.ndarray
     landmarks: np.ndarray
 
     def limits(self, columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The observed value, the lower bound and the upper bound of each slot, by row."""
-        parts = []
-        for position, bounds in zip(self.positions, self.bounds, strict=True):
-            cells = columns[position].reshape(len(columns[position]), -1)
-            ends = (columns[b].reshape(len(cells), -1) if type(b) is int else b for b in bounds)
-            parts.append(np.broadcast_arrays(cells, *ends))
-        observed, low, high = (np.hstack(part, dtype=float) for part in zip(*parts, strict=True))
-        return observed, low, high
+        return _limits(self.positions, self.bounds, columns)
 
     @property
     def discrete(self) -> np.ndarray:
@@ -119,6 +115,18 @@ class Responses:
         return Lines(density, slot, is_discrete, *rows, slots, *ends, owner, landmarks)
 
 
+def _limits(
+    positions: tuple[int, ...], bounds: Bounds, columns: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    parts = []
+    for position, pair in zip(positions, bounds, strict=True):
+        cells = columns[position].reshape(len(columns[position]), -1)
+        ends = (columns[b].reshape(len(cells), -1) if type(b) is int else b for b in pair)
+        parts.append(np.broadcast_arrays(cells, *ends))
+    observed, low, high = (np.hstack(part, dtype=float) for part in zip(*parts, strict=True))
+    return observed, low, high
+
+
 def per_row(columns: Any, n_rows: int) -> list[np.ndarray]:
     """The columns, with constants repeated for every row."""
     return [np.asarray(c) if np.ndim(c) else np.broadcast_to(c, n_rows) for c in columns]
@@ -153,21 +161,33 @@ def _bound(problem: Problem, bound: Any, positions: tuple[int, ...]) -> float | 
     return position
 
 
-def _check_domains(problem: Problem, responses: Responses) -> None:
-    table = problem.table
-    observed, low, high = responses.limits(per_row(table.columns, table.n_rows))
-    fractional = responses.discrete & (observed != np.floor(observed))
+def locate_responses(problem: Problem) -> tuple[tuple[int, ...], Bounds]:
+    """The positions and bounds of the response columns, whose values must lie in their domains."""
+    table, domains = problem.table, problem.declared.domains
+    for path, _ in domains:
+        if path not in table.paths or not table.columns[table.paths.index(path)].ndim:
+            raise InputError(
+                f"response names {column_name(path)}, which is not a column that loglik reads."
+            )
+    positions = tuple(table.paths.index(path) for path, _ in domains)
+    bounds = tuple(
+        (_bound(problem, d.low, positions), _bound(problem, d.high, positions)) for _, d in domains
+    )
+    observed, low, high = _limits(positions, bounds, per_row(table.columns, table.n_rows))
+    widths = [table.columns[k][0].size for k in positions]
+    discrete = np.repeat([isinstance(domain, Integers) for _, domain in domains], widths)
+    fractional = discrete & (observed != np.floor(observed))
     outside = ~((observed >= low) & (observed <= high)) | fractional
     if outside.any():
         rows = np.flatnonzero(outside.any(axis=1))
         slot = np.argmax(outside[rows[0]])
-        ends = np.cumsum([table.columns[k][0].size for k in responses.positions])
-        path, domain = problem.declared.domains[np.searchsorted(ends, slot, side="right")]
+        path, domain = domains[np.searchsorted(np.cumsum(widths), slot, side="right")]
         raise InputError(
             f"response declares {column_name(path)} to lie in {domain}, but there are other values "
             f"in {table.describe_rows(rows)}, such as {observed[rows[0], slot]:g}. Correct the "
             "data or the domain."
         )
+    return positions, bounds
 
 
 def _one_row(problem: Problem, point: np.ndarray) -> Graph:
@@ -209,25 +229,16 @@ def responses_of(problem: Problem, point: np.ndarray) -> Responses:
     known = _checked.get(table)
     if known is not None and known[0] == (domains, problem.reading.graph):
         return known[1]
-    for path, _ in domains:
-        if path not in table.paths or not table.columns[table.paths.index(path)].ndim:
-            raise InputError(
-                f"response names {column_name(path)}, which is not a column that loglik reads."
-            )
-    positions = tuple(table.paths.index(path) for path, _ in domains)
+    positions, bounds = locate_responses(problem)
     needed = {
         path: np.dtype((bool if d == Integers(0, 1) else int) if isinstance(d, Integers) else float)
         for path, d in domains
     }
-    bounds = tuple(
-        (_bound(problem, d.low, positions), _bound(problem, d.high, positions)) for _, d in domains
-    )
     covariates = [c for k, c in enumerate(table.columns) if c.ndim and k not in positions]
     graph = _one_row(widen(problem, needed), point)
     observed = np.vstack([table.columns[k].reshape(table.n_rows, -1).T for k in positions])
     landmarks = np.sort(observed)[:, np.linspace(0, table.n_rows - 1, NODES // 2).astype(int)]
     first, group = distinct(covariates, table.n_rows)
     responses = Responses(graph, positions, needed, bounds, first, group, landmarks)
-    _check_domains(problem, responses)
     _checked[table] = (domains, problem.reading.graph), responses
     return responses

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxlik.likelihood.function import Likelihood
 from jaxlik.likelihood.problem import Problem
-from jaxlik.solvers.quadratic import FLAT
+from jaxlik.solvers.matrices import FLAT
 from jaxlik.solvers.quick.batch import Prepared, Quick, Wanted
 from jaxlik.solvers.quick.centred import Centred, Frame, Parts
 from jaxlik.solvers.quick.precision import precision_needed

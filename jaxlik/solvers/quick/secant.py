@@ -26,7 +26,7 @@ class Iterate(NamedTuple):
     reach: Array
     active: Array
     done: Array
-    count: Array
+    trials: Array
 
 
 def is_tame(inverse: Array) -> Array:
@@ -83,7 +83,7 @@ def converge(
             jnp.where(accepted, 1, 0.3 * now.reach),
             now.active & is_sound & ~is_close,
             now.done | (now.active & is_sound & is_close),
-            now.count + 1,
+            now.trials + 1,
         )
 
     step = times(inverse, score)
@@ -101,6 +101,6 @@ def converge(
         jnp.array(0),
     )
     last = lax.while_loop(
-        lambda now: (now.active.sum() > stragglers) & (now.count < _MOST_STEPS), advance, first
+        lambda now: (now.active.sum() > stragglers) & (now.trials < _MOST_STEPS), advance, first
     )
     return last.v + jnp.where(last.done, last.step, 0), last.inverse, last.done

@@ -54,7 +54,7 @@ def _power_slope(x: Array, y: Array) -> Array:
     return jnp.where(x == 0, at_zero, y * _power(x, y) / jnp.where(x == 0, 1, x))
 
 
-_power = _with_slopes(
+_power: Callable[..., Array] = _with_slopes(
     kernels.power,
     _power_slope,
     lambda x, y: _power(x, y) * jnp.log(jnp.where(x == 0, 1, jnp.abs(x))),

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ def own_parts(centred: Centred, frame: Frame, inputs: Inputs, varying: tuple[Arr
 
     parts = jax.vmap(lane)(varying) if varying else Parts()
     # Left to itself, XLA transposes the slopes anew for each of their uses.
-    return parts._replace(slopes=tuple(unfused(lambda x=x: x) for x in parts.slopes))
+    return parts._replace(slopes=tuple(unfused(partial(jnp.asarray, x)) for x in parts.slopes))
 
 
 class Sums:
