@@ -104,10 +104,12 @@ def measure(name, n, p):
             times.append(taken)
             if not repeat:
                 extra, error = memory_mb() - before, error_of(data, beta)
+                reset_peak()  # that check takes memory too
                 if error > 1e-4 and tol != tolerances[-1]:
                     break
         else:
             break
+    extra = max(extra, memory_mb() - before)
     return times[0], min(times[1:]), extra * 2**20 / sum(x.nbytes for x in data.values()), error
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from distributed import Reschedule, WorkerPlugin, get_worker
 
+from jaxlik.engine.allocator import keep_freed_memory
 from jaxlik.engine.job import Outputs
 from jaxlik.engine.runner import Runner, Stopped, concatenate
 from jaxlik.engine.settings import applied
@@ -35,6 +36,7 @@ class Share(WorkerPlugin):
 
     def setup(self, worker: Any) -> None:
         """Make what cannot be pickled."""
+        keep_freed_memory(True)
         self._threads = worker.state.nthreads
         self._stop, self._preparing = threading.Event(), threading.Lock()
         self._jobs: list[Any] = []
@@ -43,6 +45,7 @@ class Share(WorkerPlugin):
     def teardown(self, worker: Any) -> None:
         """End running tasks at their next batch, which cancelling them does not."""
         self._stop.set()
+        keep_freed_memory(False)
 
     def sizes(self, job: int) -> list[int]:
         """The batch size of each stage, on this worker's hardware."""

@@ -11,6 +11,7 @@ from jaxlik.cores import across_cores
 from jaxlik.errors import InputError
 from jaxlik.inputs.layout import is_pandas
 
+_LARGE_BYTES = 2**24
 _NUMBER_TYPES = (numbers.Real, decimal.Decimal, np.bool_)
 WIDEST_TYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
 
@@ -174,12 +175,14 @@ def private_copy(values: np.ndarray, rows: np.ndarray | None = None) -> np.ndarr
         copy = np.array(values, order="C")
     else:
         size = int(np.prod(shape)) * values.itemsize
+        if size >= _LARGE_BYTES:  # JAX lets go of an earlier fit's copy only at its next call
+            jax.device_put(0.0)
         buffer = np.empty(size + 64, dtype=np.uint8)
         skip = -buffer.ctypes.data % 64
         copy = buffer[skip : skip + size].view(values.dtype).reshape(shape)
         if rows is not None:
             np.take(values, rows, axis=0, out=copy, mode="clip")
-        elif size < 1 << 24:
+        elif size < _LARGE_BYTES:
             copy[...] = values
         else:
             across_cores(np.copyto, np.array_split(copy, 16), np.array_split(values, 16))

@@ -4,8 +4,6 @@ A subsample gives a point near the optimum and nearly the right curvature. Steps
 all the rows then close in, and leave Newton's method only to confirm.
 """
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from jaxlik.likelihood.long import LongObjective
@@ -25,12 +23,11 @@ _MOST_STEPS = 12
 def run_from_subsample(objective: LongObjective, trail: Trail) -> None:
     """Extend a new trail of one lane, for as long as that goes smoothly."""
     part = objective.subsample(_SUBSAMPLE)
-    with ThreadPoolExecutor(1) as pool:  # so that the two compile side by side
-        at_start = pool.submit(objective.slope, trail.starts, FIRST_LANE)
-        state, drift = climb(part, trail.starts, tol=1e-2, max_iter=_SUBSAMPLE_STEPS)
-        status = examine(part, state, drift, trail.starts).status[0]
-    (value,), _ = at_start.result()
-    if status != CONVERGED or not np.isfinite(value):
+    state, drift = climb(part, trail.starts, tol=1e-2, max_iter=_SUBSAMPLE_STEPS)
+    if examine(part, state, drift, trail.starts).status[0] != CONVERGED:
+        return
+    (value,), _ = objective.slope(trail.starts, FIRST_LANE)
+    if not np.isfinite(value):
         return
     trail.add(0, trail.starts[0], value)
     information = state.information[0] * (objective.rows // _SUBSAMPLE)
