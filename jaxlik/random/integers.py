@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -50,6 +51,9 @@ def indices(
         words = unfused(lambda: stream.words(positions))  # or each half would hash it again
         if bound > LARGEST_HALF_WORD_RANGE:
             first, second = words, words * n[:half].clip(1)
+        elif size % 2 == 0:  # read in place, the halves need no pass of their own
+            cut = jax.lax.bitcast_convert_type(words, jnp.uint32).ravel()
+            return below(cut.astype(jnp.uint64) << 32, n).reshape(shape)
         else:
             first, second = words >> 32 << 32, words << 32
     # Joining halves also keeps the hash out of a later gather, where it would not be vectorised.
