@@ -108,7 +108,9 @@ def test_a_checkpoint_of_format_1_is_extended(is_upgraded, tmp_path, monkeypatch
     computed.clear()
     assert_alike(refits(COUNT, seed=None, checkpoint=folder), expected)
     assert set(computed) & set(range(64, 80)) == set()
-    with pytest.raises(jl.InputError, match="does not reproduce"):
+    # With the very code and hardware that wrote the folder, the fingerprint alone refuses it.
+    reason = "does not reproduce" if is_upgraded else "does not reproduce|differs in model"
+    with pytest.raises(jl.InputError, match=reason):
         refits(COUNT, bend=1.05, checkpoint=folder)
 
 
