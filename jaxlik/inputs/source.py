@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import brief, unknown
-from jaxlik.inputs.columns import Column, as_frame, read_column
+from jaxlik.inputs.columns import Column, as_frame, is_list, joinable, read_column
 from jaxlik.inputs.layout import Path, is_pandas
 
 
@@ -128,15 +128,19 @@ class Source:
             return (name,)
         raise unknown(f"column for {argument}=", name, (p[0] for p in paths if len(p) == 1))
 
-    def stacked(self, name: Any, argument: str) -> np.ndarray:
+    def stacked(self, name: Any, argument: str) -> Any:
         """The labels in the column that an argument names, in one sample after another."""
+        import pandas as pd
+
         paths, parts = list(self.paths()), []
         for sample in range(len(self.shape.content)):
             if (sample, name) not in paths:
                 known = (path[1] for path in paths if path[:-1] == (sample,))
                 raise unknown(f"column in sample {sample} for {argument}=", name, known)
-            parts.append(np.ravel(np.asarray(self._fetch((sample, name)))).astype(object))
-        return np.concatenate(parts)
+            parts.append(self.column((sample, name)))
+        labels = np.concatenate(joinable([part.decoded().cells().ravel() for part in parts]))
+        is_categorical = all(part.categories is not None for part in parts)
+        return pd.Categorical(labels) if is_categorical else labels
 
     def column(self, path: Path) -> Column:
         if path not in self._columns:
@@ -244,11 +248,15 @@ class Text:
     def __init__(self, path: Path, column: Column | None = None) -> None:
         cells = np.empty(0) if column is None else column.values.ravel()
         example = next((x for x in cells[:10_000] if not isinstance(x, numbers.Number)), None)
-        self.error = InputError(
-            f"The function reads {column_name(path)}, which holds text or other values that are "
-            f"not numbers, such as {brief(example)}. Encode it first: .astype('category') gives "
-            "codes from 0, pd.get_dummies gives indicators, and pd.to_numeric reads numbers."
+        cause = (
+            f"whose rows, such as {brief(example)}, are not lists of one length. Pad them to one "
+            "length, or use jl.Samples(x, y) for independent samples."
+            if is_list(example) or isinstance(example, tuple)
+            else f"which holds text or other values that are not numbers, such as "
+            f"{brief(example)}. Encode it first: .astype('category') gives codes from 0, "
+            "pd.get_dummies gives indicators, and pd.to_numeric reads numbers."
         )
+        self.error = InputError(f"The function reads {column_name(path)}, {cause}")
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise self.error

@@ -1,6 +1,8 @@
 """The columns that a function reads: complete, of one length, and safe from later edits."""
 
 import hashlib
+import numbers
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +12,7 @@ import numpy as np
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import choice, listing
-from jaxlik.inputs.columns import Column, private_copy, read_column
+from jaxlik.inputs.columns import Column, as_frame, private_copy, read_column
 from jaxlik.inputs.layout import Path, is_pandas
 from jaxlik.inputs.source import Source, assemble, column_name
 
@@ -112,7 +114,7 @@ class Table:
         if column.missing is not None and column.missing[rows].any():
             where = self.describe_rows(np.flatnonzero(column.missing[rows]))
             raise InputError(f"{argument} is missing in {where}. Fill in or drop those rows.")
-        return _codes(column.values[rows])
+        return _codes(column, rows, argument)
 
     def rebuild(
         self, rows: np.ndarray | None = None, replaced: Mapping[Path, Any] | None = None
@@ -143,16 +145,12 @@ class Table:
 
 def _unread(source: Source, path: Path, n_rows: int, rows: np.ndarray) -> Any:
     try:
-        values, missing, _ = source.column(path)
-    except InputError:  # a ragged or repeated column, which nothing reads
+        column = source.column(path)
+    except InputError:  # a sparse or repeated column, which nothing reads
         return None
-    if values.shape[:1] != (n_rows,):
-        return values.copy()[()]
-    if missing is None:
-        return values[rows]
-    taken = values[rows].astype(object if values.dtype == object else float)
-    taken[missing[rows]] = None
-    return taken
+    if column.values.shape[:1] != (n_rows,):
+        return column.cells().copy()[()]
+    return column.cells(rows)
 
 
 def describe_rows(positions: np.ndarray, index: Any) -> str:
@@ -168,10 +166,34 @@ def describe_rows(positions: np.ndarray, index: Any) -> str:
     return f"{text} (counting from 0)"
 
 
-def _codes(labels: np.ndarray) -> np.ndarray:
+def _codes(column: Column, rows: np.ndarray | slice, argument: str) -> np.ndarray:
+    """Number the labels in these rows as they first appear."""
     import pandas as pd
 
-    return pd.factorize(labels)[0].astype(np.int64)
+    try:
+        codes, labels = pd.factorize(column.cells(rows))
+    except TypeError as error:
+        raise InputError(
+            f"{argument} must have one label in each row, such as a number or a text, but holds "
+            "lists or other collections. Turn each into a tuple or a text."
+        ) from error
+    seen: dict[str, Any] = {}
+    for label in labels if column.is_text and labels.dtype == object else ():
+        if not isinstance(label, str | numbers.Number):
+            continue
+        # Folding the case can undo the normal form.
+        folded = unicodedata.normalize("NFKC", str(label)).casefold()
+        first = seen.setdefault(unicodedata.normalize("NFKC", folded).strip(), label)
+        if first is not label:
+            pair = f"{first!r} and {label!r}"
+            escaped = "" if pair.isascii() else f" ({first!a} and {label!a})"
+            raise InputError(
+                f"{argument} has the labels {pair}{escaped}, which differ only in case, outer "
+                "spaces, Unicode form or type. If they are one group, write them alike, as with "
+                ".astype(str).str.normalize('NFKC').str.strip().str.casefold(). If they are two, "
+                "pass a Categorical or integer codes."
+            )
+    return codes.astype(np.int64)
 
 
 def _names_column(given: Any) -> bool:
@@ -189,6 +211,8 @@ def _row_argument(source: Source, given: Any, argument: str, n_rows: int) -> Col
                 f"The pandas index of {argument} differs from that of the data. Align them, or "
                 "pass .to_numpy() to match rows by position."
             )
+        if (frame := as_frame(given)) is not None and frame.shape[1] == 1:
+            given = frame[frame.columns[0]]
         column = read_column(given, argument)
     if column.values.shape != (n_rows,):
         raise InputError(
@@ -254,6 +278,7 @@ def read_table(
     }
     wanted: dict[int, np.ndarray] = {}
     if "weights" in extras:
+        extras["weights"] = extras["weights"].decoded()
         _check_weights(extras["weights"], source)
         gaps = extras["weights"].missing
         wanted[0] = (extras["weights"].values > 0) | (False if gaps is None else gaps)
@@ -297,7 +322,7 @@ def read_table(
         source_sizes,
         kept,
         None if weights is None else private_copy(extras["weights"].values[rows].astype(float)),
-        None if cluster is None else _codes(extras["cluster"].values[rows]),
+        None if cluster is None else _codes(extras["cluster"], rows, "cluster"),
         source.find(weights, "weights") if weights is not None and _names_column(weights) else None,
         source.find(cluster, "cluster") if _names_column(cluster) else None,
     )

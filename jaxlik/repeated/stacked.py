@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import listing, unknown
-from jaxlik.inputs.columns import as_frame, private_copy, read_column
+from jaxlik.inputs.columns import as_frame, frame_cells, private_copy, read_column
 from jaxlik.inputs.layout import Path, is_pandas
 from jaxlik.inputs.source import Samples, column_name
 from jaxlik.tracing.graph import digest_of
@@ -32,19 +32,29 @@ def _stack(value: Any, path: Path) -> np.ndarray:
     """A private array of a column's values in every data set, with NaN where one is missing."""
     name = column_name(path)
     if (frame := as_frame(value)) is not None:
-        value = frame.to_numpy()
-    elif isinstance(value, np.ma.MaskedArray):
-        value = np.ma.filled(value.astype(float), np.nan)
+        value = frame_cells(frame, name)
     column = read_column(value, name)
     if column.is_text or not column.values.ndim or not len(column.values):
         raise InputError(
             f"each names {name}, which must be an array of numbers with a row for each data set."
         )
-    if column.missing is None:
-        return private_copy(column.values)
-    import pandas as pd
-
-    return private_copy(np.where(pd.isna(np.asarray(value)), np.nan, column.values))
+    decoded = column.decoded()
+    if decoded is not column and not decoded.is_text and (decoded.values != column.values).any():
+        raise InputError(
+            f"each names {name}, a Categorical of numbers, which could mean them or their codes. "
+            "Pass np.asarray(column) for the numbers, or column.cat.codes for the codes."
+        )
+    stack = column.values if column.gaps is None else np.where(column.gaps, np.nan, column.values)
+    if isinstance(value, np.ma.MaskedArray):  # its type should not depend on its mask
+        stack = stack.astype(float)
+    if (cells := column.cells()).dtype != stack.dtype:
+        present = slice(None) if column.gaps is None else ~column.gaps
+        if len(set(cells[present].flat)) > len(np.unique(stack[present])):
+            raise InputError(
+                f"each names {name}, whose numbers have so many digits that different ones would "
+                "become equal as floats. If they are labels, number them from 0 first."
+            )
+    return private_copy(stack)
 
 
 def _chosen(data: Any, each: Any) -> dict[Path, Any]:
