@@ -32,7 +32,7 @@ class Checkpoint:
         self._writers = [manifest.writer(fingerprint) for fingerprint in fingerprints]
         self._unsaved: list[list[Rows]] = [[] for _ in ledgers]
         self._saving = threading.Lock()
-        self._load(compute)
+        self._load(fingerprints, compute)
         self._began = self._saved = monotonic()
         self._unsaved_rows = 0
 
@@ -77,7 +77,7 @@ class Checkpoint:
             piece = Piece(self._writers[job], indices, levels, outputs)
             piece.write(self._manifest.folder / name, self._manifest.owner(job))
 
-    def _load(self, compute: Compute) -> None:
+    def _load(self, fingerprints: Sequence[Mapping[str, str]], compute: Compute) -> None:
         foreign: list[dict[str, list[Piece]]] = [{} for _ in self._ledgers]
         jobs = {str(job): job for job in range(len(self._ledgers))}
         for path in sorted(self._manifest.folder.glob("piece-*-*.npz")):
@@ -89,7 +89,7 @@ class Checkpoint:
                 elif piece:
                     foreign[job].setdefault(piece.writer, []).append(piece)
         if any(foreign):
-            recheck(self._manifest.folder, foreign, self._ledgers, compute)
+            recheck(self._manifest, fingerprints, foreign, self._ledgers, compute)
 
 
 def _union(changes: list[Rows]) -> np.ndarray:

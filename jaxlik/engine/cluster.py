@@ -11,10 +11,10 @@ import cloudpickle
 import numpy as np
 from distributed import Client, Future, as_completed
 
+from jaxlik.cores import current_settings
 from jaxlik.engine import worker
 from jaxlik.engine.job import Job, Outputs
 from jaxlik.engine.ledger import Ledger
-from jaxlik.engine.settings import current_settings
 from jaxlik.errors import InputError
 
 _MAX_SENT_BYTES = 2 * 10**9  # they travel in one message, and the scheduler keeps a copy

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from jaxlik.cores import interruptibly
 from jaxlik.engine.checkpoint import Checkpoint
 from jaxlik.engine.job import Job, Replicates
 from jaxlik.engine.ledger import Ledger, Rows
@@ -93,6 +94,10 @@ def _compute(
         run_on_cluster(options.executor, todo, words, options.batch_size)
         return
     stop = outer_stop or threading.Event()
-    for job, ledger in todo:
-        runner = Runner(job, words, ledger.count, options.batch_size, stop)
-        run_here(runner, ledger, nested=outer_stop is not None)
+
+    def run_jobs() -> None:
+        for job, ledger in todo:
+            runner = Runner(job, words, ledger.count, options.batch_size, stop)
+            run_here(runner, ledger, nested=outer_stop is not None)
+
+    interruptibly(run_jobs, stop)

@@ -1,5 +1,7 @@
 """What the engine is given, and what it gives back."""
 
+import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,7 +13,8 @@ from jax.typing import ArrayLike
 from jaxlik.engine.seeds import Seed
 
 DEFERRED = "deferred"
-DATA = "data"
+DATA, ESTIMATE = "data", "estimate"
+_MOST_ESTIMATES = 1000
 
 Outputs = dict[str, np.ndarray]
 
@@ -50,6 +53,7 @@ class Job(Protocol):
 
         An entry `"data"` must stay the same in every release. The others may change with the
         libraries or the hardware, in which case stored replicates are checked by computing them.
+        An entry `"estimate"` is checked with them, as one more row of the output `"values"`.
         """
 
 
@@ -66,3 +70,20 @@ class Replicates:
     outputs: Outputs
     seed: Seed
     seed_words: np.ndarray
+
+
+def data_digest(*parts: np.ndarray | str | tuple[object, ...]) -> str:
+    """A digest for a fingerprint's `"data"`, as format 1 has it. Each part shows where it ends."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(f"{part.dtype}{part.shape}".encode())
+            digest.update(np.ascontiguousarray(part).data)
+        else:
+            digest.update(repr(part).encode())
+    return digest.hexdigest()
+
+
+def estimate_entry(values: np.ndarray) -> dict[str, str]:
+    """The part of a fingerprint that records the result on the data themselves."""
+    return {ESTIMATE: json.dumps(values[:_MOST_ESTIMATES].tolist())}

@@ -28,6 +28,7 @@ class Ledger:
         self.outputs: Outputs = {}
         self.begun = self.finished = 0
         self.on_record: Callable[[Rows], None] | None = None
+        self._is_sparse = False
         self._lock = threading.Lock()
 
     @classmethod
@@ -36,6 +37,7 @@ class Ledger:
         ledger = cls(count)
         ledger.levels[:] = FINISHED
         ledger.levels[rows] = 0
+        ledger._is_sparse = True
         ledger.begun = ledger.finished = count - len(rows)
         return ledger
 
@@ -43,7 +45,7 @@ class Ledger:
         """The indices of each batch that `stage` has yet to compute."""
         # The last stage also takes what a checkpoint left for stages that this job lacks.
         highest = FINISHED - 1 if last else stage
-        cut = self._aligned if stage == 0 else self._compacted
+        cut = self._aligned if stage == 0 and not self._is_sparse else self._compacted
         return cut(size, lambda levels: (levels >= stage) & (levels <= highest))
 
     def record(self, stage: int, indices: np.ndarray, outputs: Outputs, *, last: bool) -> None:

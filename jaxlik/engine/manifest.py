@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxlik.engine.environment import environment
 from jaxlik.engine.files import UNFINISHED, new_file
-from jaxlik.engine.job import DATA
+from jaxlik.engine.job import DATA, ESTIMATE
 from jaxlik.engine.seeds import Seed, draw_seed, seed_from_json, seed_to_json, seed_words
 from jaxlik.errors import InputError
 
@@ -97,7 +97,7 @@ class Manifest:
             name
             for ours, theirs in zip(self.jobs, found.jobs, strict=False)
             for name in ours.keys() | theirs.keys()
-            if ours.get(name) != theirs.get(name)
+            if ours.get(name) != theirs.get(name) and name != ESTIMATE
         }
         differences = sorted(names if self.environment == found.environment else names & {DATA})
         if len(self.jobs) != len(found.jobs):

@@ -1,15 +1,18 @@
 """Taking up results that were computed in another environment, as before an upgrade."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
+from jaxlik.engine.job import ESTIMATE
 from jaxlik.engine.ledger import FINISHED, Ledger
-from jaxlik.engine.manifest import refusal
+from jaxlik.engine.manifest import Manifest, refusal
 from jaxlik.engine.pieces import Piece
 
-_CHECKED = 64  # replicates of each job and writer
+# Of each job and writer, a quarter of the replicates are computed again, within these limits.
+_LEAST_CHECKED, _MOST_CHECKED = 64, 1024
+_MOST_EXTREMES = 32  # values of an output whose least and greatest replicates are checked too
 _OF_SPREAD = 1e-3  # above the error of a refit, and far below anything that shows in a result
 _OF_CONSTANT = 1e-4  # for a value that varies only by the error of a refit
 _OF_LARGEST = 1e-10  # and for one that is zero but for rounding
@@ -18,7 +21,8 @@ Compute = Callable[[Sequence[Ledger]], None]
 
 
 def recheck(
-    folder: Path,
+    manifest: Manifest,
+    fingerprints: Sequence[Mapping[str, str]],
     foreign: Sequence[Mapping[str, list[Piece]]],
     ledgers: Sequence[Ledger],
     compute: Compute,
@@ -41,12 +45,13 @@ def recheck(
     probes = [Ledger.lacking(count, rows) for rows in wanted]
     compute(probes)
     for job, pieces, sample in groups:
-        if not _is_reproduced(sample, probes[job]):
+        estimates = (each[job].get(ESTIMATE) for each in (manifest.jobs, fingerprints))
+        if not _is_reproduced(sample, probes[job], *estimates):
             raise refusal(
-                folder,
+                manifest.folder,
                 "was made with other library versions or hardware, and this call does not "
-                "reproduce its replicates. Either the model, statistic or scheme differs, or the "
-                "old versions are needed to resume it",
+                "reproduce its replicates or its estimate. Either the model, statistic or scheme "
+                "differs, or the old versions are needed to resume it",
             )
         while pieces:
             piece = pieces.pop()
@@ -54,19 +59,43 @@ def recheck(
 
 
 def _sample(pieces: list[Piece]) -> list[tuple[Piece, np.ndarray]]:
-    """The finished replicates with the lowest numbers, as positions in their pieces."""
-    firsts = [(piece, np.flatnonzero(piece.levels == FINISHED)[:_CHECKED]) for piece in pieces]
-    lowest = np.unique(np.concatenate([piece.indices[rows] for piece, rows in firsts]))[:_CHECKED]
-    sample = [(piece, rows[np.isin(piece.indices[rows], lowest)]) for piece, rows in firsts]
+    """Finished replicates from all over the store, and its extremes, as positions in their pieces.
+
+    A change that touches few replicates, such as a cap, is likeliest to touch the extreme ones.
+    """
+    done = [(piece, np.flatnonzero(piece.levels == FINISHED)) for piece in pieces]
+    numbers = np.concatenate([piece.indices[rows] for piece, rows in done])
+    if not len(numbers):
+        return []
+    count = np.clip(len(numbers) // 4, _LEAST_CHECKED, _MOST_CHECKED)
+    chosen = [np.sort(numbers)[np.linspace(0, len(numbers) - 1, count).astype(int)]]
+    for name in pieces[0].outputs:
+        firsts = (x.outputs[name].reshape(len(x.levels), -1)[r, :_MOST_EXTREMES] for x, r in done)
+        values = np.ma.masked_invalid(np.concatenate(list(firsts)))
+        if values.dtype.kind == "f":
+            chosen += [numbers[values.argmin(axis=0)], numbers[values.argmax(axis=0)]]
+    sample = [(x, rows[np.isin(x.indices[rows], np.concatenate(chosen))]) for x, rows in done]
     return [(piece, rows) for piece, rows in sample if len(rows)]
 
 
-def _is_reproduced(sample: list[tuple[Piece, np.ndarray]], probe: Ledger) -> bool:
+def _is_reproduced(
+    sample: list[tuple[Piece, np.ndarray]], probe: Ledger, then: str | None, now: str | None
+) -> bool:
+    """`then` and `now` are the estimates, as fingerprints hold them. Some hold none."""
     indices = np.concatenate([piece.indices[rows] for piece, rows in sample])
-    return sample[0][0].outputs.keys() == probe.outputs.keys() and all(
-        _agree(np.concatenate([piece.outputs[name][rows] for piece, rows in sample]), new[indices])
+    if sample[0][0].outputs.keys() != probe.outputs.keys():
+        return False
+    pairs = {
+        name: [np.concatenate([piece.outputs[name][rows] for piece, rows in sample]), new[indices]]
         for name, new in probe.outputs.items()
-    )
+    }
+    if not all(_agree(*pair) for pair in pairs.values()):
+        return False
+    if then is None or now is None:
+        return True
+    old, new = (np.array([json.loads(each)]) for each in (then, now))
+    replicates = pairs["values"][0][:, : old.size]
+    return _agree(np.vstack([old, replicates]), np.vstack([new, replicates]))
 
 
 def _agree(stored: np.ndarray, new: np.ndarray) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxlik.errors import InputError
-from jaxlik.inputs.checks import is_integer
+from jaxlik.inputs.checks import is_integer, require_x64
 from jaxlik.random.bits import GOLDEN_GAMMA, is_key, mix
 
 Seed: TypeAlias = int | jax.Array | np.ndarray
@@ -67,6 +67,7 @@ def replicate_key(seed_words: ArrayLike, index: ArrayLike, impl: str = "philox4x
         index: The replicate's number. Distinct numbers give distinct keys.
         impl: `"philox4x32"` or `"threefry2x32"`.
     """
+    require_x64()
     words = jnp.asarray(seed_words).astype(jnp.uint64)
     half = np.uint64(32)
     # SplitMix64: every step is a bijection, whereas Philox's `fold_in` can collide.

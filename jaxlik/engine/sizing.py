@@ -10,6 +10,8 @@ from jaxlik.engine.job import Stage
 
 MAX_COUNT = 10**9
 HOST_BYTES = 2**30  # working memory of all the batches that run at once on CPUs
+# SciPy's OpenBLAS is built for 64 threads, and many more callers can corrupt its memory.
+_MOST_THREADS = 48
 _CACHE_BYTES = 2**21
 _ACCELERATOR_SHARE = 4  # `lane_bytes` is a rough figure, and the data need room too
 # Batches on an accelerator, as multiples of `lanes`. Later stages see few replicates.
@@ -35,7 +37,7 @@ def lanes_for(lane_bytes: int, *, least: int = 1, most: int = 1024) -> int:
 def host_threads() -> int:
     """A thread for each core, and one to fill in while another stores or saves its batch."""
     cores = usable_cores()
-    return cores + 1 if cores > 1 else 1
+    return min(cores + 1, _MOST_THREADS) if cores > 1 else 1
 
 
 def usable_devices() -> Sequence[Any]:

@@ -1,18 +1,18 @@
 """Running a job's batches on this machine's cores and devices."""
 
-import contextvars
 import itertools
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from jaxlik.cores import in_background
 from jaxlik.engine import sizing
 from jaxlik.engine.ledger import Ledger
 from jaxlik.engine.runner import Runner, Stopped
-from jaxlik.engine.settings import applied, current_settings
 
 _WORTH_THREADS = 1e-3  # seconds; a stage that ends sooner gains less than threads cost
 
@@ -48,8 +48,6 @@ def _share_out(
     """Work through `batches` with a thread for each slot, of which the caller's is the first."""
     ahead = list(itertools.islice(batches, len(slots)))
     queue, taking = itertools.chain(ahead, batches), threading.Lock()
-    settings = current_settings()
-    errors: list[BaseException] = []
 
     def drain(device: Any) -> None:
         while True:
@@ -59,34 +57,19 @@ def _share_out(
                 return
             work(indices, device)
 
-    def assist(device: Any, done: threading.Event) -> None:
+    def assist(device: Any) -> None:
         try:
-            with applied(settings):
-                drain(device)
-        except BaseException as error:
-            errors.append(error)
+            drain(device)
+        except BaseException:
             stop.set()
-        finally:
-            done.set()
+            raise
 
-    # Events, since a `Thread.join` that Ctrl-C has interrupted takes the thread for ended.
-    helpers: list[threading.Event] = []
+    helpers = [in_background(partial(assist, device)) for device in slots[1 : len(ahead)]]
+    errors: list[BaseException | None] = []
     try:
-        for device in slots[1 : len(ahead)]:
-            done = threading.Event()
-            arguments = (assist, device, done)
-            threading.Thread(target=contextvars.copy_context().run, args=arguments).start()
-            helpers.append(done)
-        drain(slots[0])
-        for done in helpers:
-            done.wait()
-    except Stopped:
-        pass  # a helper has failed, and its error is raised below
-    except BaseException:
-        stop.set()
-        raise
-    finally:
-        for done in helpers:
-            done.wait()
-    if errors:
-        raise errors[0]
+        assist(slots[0])
+    except BaseException as error:
+        errors.append(error)
+    errors += [helper.exception() for helper in helpers]
+    if failures := [error for error in errors if error is not None]:
+        raise min(failures, key=lambda error: isinstance(error, Stopped))  # the cause, if any

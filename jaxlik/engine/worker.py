@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from distributed import Reschedule, WorkerPlugin, get_worker
 
+from jaxlik.cores import applied
 from jaxlik.engine.allocator import keep_freed_memory
 from jaxlik.engine.job import Outputs
 from jaxlik.engine.runner import Runner, Stopped, concatenate
-from jaxlik.engine.settings import applied
 
 
 class Share(WorkerPlugin):

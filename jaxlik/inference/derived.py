@@ -1,8 +1,8 @@
-"""A user's function of the parameters, traced once and evaluated for many lanes."""
+"""A user's function of the parameters, traced and then evaluated for many lanes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,20 +16,21 @@ from jaxlik.inputs.layout import Layout
 from jaxlik.lanes import full_batches
 from jaxlik.tracing.audit import check_function_indexing
 from jaxlik.tracing.capture import capture
+from jaxlik.tracing.compiler import jit
+from jaxlik.tracing.conversion import Purpose
 from jaxlik.tracing.graph import Graph
 from jaxlik.tracing.mistakes import explained
-from jaxlik.tracing.snapshot import Snapshot
 
 _BATCH_CELLS = 2**20
 _WIDEST = 1024
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _values(graph: Graph, thetas: Array) -> Array:
     return jax.vmap(graph)(thetas)[0]
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _jacobians(graph: Graph, thetas: Array) -> Array:
     return jax.vmap(jax.jacfwd(graph))(thetas)[0]
 
@@ -71,25 +72,11 @@ class Derived:
         return np.concatenate([kernel(self.graph, thetas[batch]) for batch in batches])[:count]
 
 
-def _flat_function(
-    function: Any, params: Layout, role: str, layouts: list[Layout]
-) -> Callable[[Array], Array]:
-    def flat(theta: Array) -> Array:
-        with explained(role):
-            result = function(params.unflatten(theta))
-        layout, values = Layout.of(result, f"What {role} returns", jnp)
-        layouts[:] = [layout]
-        return values
-
-    return flat
-
-
-@lru_cache(maxsize=256)
-def _trace(snapshot: Snapshot, params: Layout, role: str) -> Derived:
-    layouts: list[Layout] = []
-    flat = _flat_function(snapshot.function, params, role, layouts)
-    graph = capture(flat, [jax.ShapeDtypeStruct((params.size,), np.dtype(float))])
-    return Derived(graph, layouts[0])
+def _flat(function: Any, params: Layout, role: str, theta: Array) -> tuple[list[Array], Layout]:
+    with explained(role):
+        result = function(params.unflatten(theta))
+    layout, values = Layout.of(result, f"What {role} returns", jnp)
+    return [values], layout
 
 
 def derive(function: Any, params: Layout, role: str = "of") -> Derived:
@@ -99,6 +86,9 @@ def derive(function: Any, params: Layout, role: str = "of") -> Derived:
             f"{role} must be a function of the parameters, such as "
             f"lambda params: jnp.exp(params['slope']), not {brief(function)}."
         )
-    derived = _trace(Snapshot(function), params, role)
+    theta = jax.ShapeDtypeStruct((params.size,), float)
+    derived = Derived(
+        *capture(partial(_flat, function, params, role), [theta], Purpose.DERIVATIVES)
+    )
     check_function_indexing(derived.graph, role, np.ones(params.size))
     return derived

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlik.errors import InputError
@@ -66,3 +67,13 @@ def fraction(argument: str, value: Any) -> float:
 def is_integer(value: Any) -> bool:
     """Whether `value` is a Python or NumPy integer, and no boolean."""
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def require_x64() -> None:
+    """Refuse to compute in 32 bits, for which no tolerance or random stream here is made."""
+    if not jax.enable_x64.value:
+        raise InputError(
+            "JAX's 64-bit mode is off, and jaxlik's results would be wrong without it. Importing "
+            "jaxlik turns it on, so something has since turned it off. Call "
+            "jax.config.update('jax_enable_x64', True)."
+        )

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
+from jax import lax
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import brief, listing, unknown
@@ -84,6 +85,8 @@ def _numbers(xp: Any, value: Any, path: Path, role: str) -> Any:
     try:
         if value is None or isinstance(value, str) or _is_complex(value):
             raise TypeError
+        if xp is not np and isinstance(value, jax.Array) and value.dtype == float:
+            return value
         return xp.asarray(value.to_numpy(float) if is_pandas(value) else value, dtype=float)
     except (TypeError, ValueError) as error:
         where = f" at {_name(path)!r}" if path else ""
@@ -107,7 +110,7 @@ class Layout:
             array = _numbers(xp, value, path, role)
             labels = tuple(tuple(axis) for axis in value.axes) if is_pandas(value) else None
             leaves.append(Leaf(path, array.shape, labels, offset))
-            pieces.append(array.reshape(-1))
+            pieces.append(array if array.ndim == 1 else array.reshape(-1))
             offset += array.size
         if not offset:
             raise InputError(f"{role} holds no numbers.")
@@ -116,7 +119,7 @@ class Layout:
         if (len(leaves) > 1 or leaves[0].labels) and len(layout.positions) < offset:
             repeated = {name for i, name in enumerate(layout.names) if layout.positions[name] != i}
             raise InputError(f"{role} repeats the names {listing(sorted(repeated))}. Rename them.")
-        return layout, xp.concatenate(pieces)
+        return layout, pieces[0] if xp is not np and len(pieces) == 1 else xp.concatenate(pieces)
 
     @property
     def size(self) -> int:
@@ -183,7 +186,17 @@ class Layout:
 
     def unflatten(self, flat: Any) -> Any:
         """The tree of arrays that a user's function receives."""
-        return self._build(lambda leaf: jnp.reshape(flat[leaf.span], leaf.shape))
+
+        def part(leaf: Leaf) -> Any:  # `lax` is several times quicker to trace than indexing
+            span = leaf.span
+            return lax.reshape(
+                flat
+                if self.size == span.stop - span.start
+                else lax.slice(flat, (span.start,), (span.stop,)),
+                leaf.shape,
+            )
+
+        return self._build(part)
 
     def present(self, flat: np.ndarray) -> Any:
         """A fresh tree shaped like the one the user gave."""

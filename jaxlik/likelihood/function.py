@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlik.inputs.coordinates import Coordinates
-from jaxlik.tracing.capture import differentiated
+from jaxlik.tracing.conversion import differentiated
 from jaxlik.tracing.graph import Graph
 
 # Directions of a Hessian are taken a few at a time once they would need more numbers than this.

@@ -14,8 +14,8 @@ from jaxlik.inputs.layout import Layout
 from jaxlik.inputs.source import Source
 from jaxlik.likelihood.function import Exact, Inputs, Likelihood, weighted_sum
 from jaxlik.likelihood.problem import Problem
-from jaxlik.tracing.reading import read
-from jaxlik.tracing.snapshot import Snapshot
+from jaxlik.tracing.compiler import evaluate
+from jaxlik.tracing.reading import read, retrace
 
 
 def _without_impossible(joint: Array) -> Array:
@@ -46,7 +46,7 @@ class Mixture:
         """Each row's probability of each class, with shape (rows, classes)."""
         layout, theta = Layout.of(params, "params")
         reading, table = read(self._table, Source(data), "joint", layout)
-        joint = reading.graph(jnp.asarray(theta), *map(jnp.asarray, table.columns))[0]
+        joint = evaluate(reading.graph, theta, *table.columns)
         return np.array(jax.nn.softmax(joint.reshape(reading.output.leaves[0].shape), axis=1))
 
 
@@ -94,15 +94,15 @@ class _Completed:
 def completed(problem: Problem) -> Exact:
     """What an M-step maximises. Its inputs are the E-step's point and the problem's `Inputs`."""
     call = problem.reading.call
-    loglik = call.snapshot.function
+    loglik = call.function
     if not isinstance(loglik, Mixture):
         raise InputError(
             "EM needs to know the latent classes. Write joint(params, data), which gives "
             "log p(observation, class) with shape (rows, classes), and pass jl.mixture(joint) as "
             "the model's loglik. Or use method='newton'."
         )
-    call = replace(call, snapshot=Snapshot(loglik._table))
-    reading = replace(problem.reading, call=call).resized({})
+    call = replace(call, function=loglik._table)
+    reading = retrace(call, problem.reading.looked_up, problem.reading.paths)
     joint = Likelihood(reading.graph, problem.coordinates)
     return Exact.of(
         _Completed(joint, reading.output.leaves[0].shape[1]), joint.n_terms, joint.graph

@@ -1,5 +1,6 @@
 """Evaluating one function for many lanes: problems that differ in their point or their inputs."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlik.cores import interruptibly
 from jaxlik.lanes import full_batches
-from jaxlik.likelihood.function import Blocked, Local
+from jaxlik.likelihood.function import Blocked, Inputs, Local
 from jaxlik.likelihood.lookahead import MOST_PARAMETERS, Iterates, look_ahead
 from jaxlik.special.kernels import compact
-from jaxlik.tracing.compiler import is_small, one_core_jit, quick_jit
+from jaxlik.tracing.compiler import is_small, jit, one_core_jit, quick_jit
 
 FIRST_LANE = np.zeros(1, int)  # the `lanes` of an evaluation at one point
 _BATCH_CELLS = 2**18
@@ -33,6 +35,11 @@ class PerLane:
 
 def _is_per_lane(leaf: Any) -> bool:
     return isinstance(leaf, PerLane)
+
+
+def lane_of(inputs: Inputs, lane: int | slice | np.ndarray) -> Inputs:
+    """The inputs of one lane, or of several as plain arrays."""
+    return jax.tree.map(lambda x: np.asarray(x.values)[lane] if _is_per_lane(x) else x, inputs)
 
 
 Task = Callable[[Any, Array, Any], Any]
@@ -66,10 +73,10 @@ def _kernel(
         return jnp.concatenate([part.ravel() for part in parts])
 
     if axes is not None:
-        return jax.jit(jax.vmap(packed, (0, *axes)))
+        return jit(jax.vmap(packed, (0, *axes)))
     if small:
         return quick_jit(packed)
-    return one_core_jit(packed) if isinstance(local, Blocked) else jax.jit(packed)
+    return one_core_jit(packed) if isinstance(local, Blocked) else jit(packed)
 
 
 def _unpacked(packed: np.ndarray, size: int) -> Local:
@@ -89,10 +96,16 @@ class Objective:
         rows: The number of observations in a lane.
         is_main: Whether this is the function that a model's fits climb. If it is small, its
             compiled code can then also `look_ahead`.
+        may_spin: Whether the function has a loop that need not end.
     """
 
-    def __init__(self, local: Any, inputs: Any, rows: int, is_main: bool = False) -> None:
+    def __init__(
+        self, local: Any, inputs: Any, rows: int, is_main: bool = False, may_spin: bool = False
+    ) -> None:
         self.local, self.rows, self._is_main = local, rows, is_main
+        self._call: Callable[[Callable[[], Any]], Any] = (
+            interruptibly if may_spin else operator.call
+        )
         leaves, self._structure = jax.tree.flatten(inputs, is_leaf=_is_per_lane)
         self._axes = tuple(0 if _is_per_lane(leaf) else None for leaf in leaves)
         self._leaves = [np.asarray(x.values) if _is_per_lane(x) else x for x in leaves]
@@ -109,8 +122,9 @@ class Objective:
     def look_ahead(self, point: np.ndarray, floor: float, tol: float) -> Iterates:
         """The first lane at a point, and at the Newton iterates after it if it is above `floor`."""
         kernel = _kernel(look_ahead, self.local, self._structure, None, True)
-        packed = kernel(np.concatenate([point, (floor, tol)]), *self._select(0))
-        return Iterates.unpack(np.asarray(packed), len(point))
+        request = np.concatenate([point, (floor, tol)])
+        packed = self._call(lambda: np.asarray(kernel(request, *self._select(0))))
+        return Iterates.unpack(packed, len(point))
 
     def slope(self, points: np.ndarray, lanes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values and scores alone."""
@@ -126,7 +140,7 @@ class Objective:
         return _unpacked(packed, points.shape[1])
 
     def _run(self, task: Task, points: np.ndarray, lanes: np.ndarray) -> np.ndarray:
-        packed = self._evaluate(task, self.local, points, lanes)
+        packed = self._call(lambda: self._evaluate(task, self.local, points, lanes))
         if np.isfinite(packed).all() or not hasattr(self.local, "in_forward_mode"):
             return packed
         leaking = np.isfinite(packed[:, 0]) & np.isnan(packed).any(axis=1)

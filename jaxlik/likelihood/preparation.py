@@ -16,7 +16,7 @@ from jaxlik.likelihood.objective import FIRST_LANE
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.starting import call_start, draw_start
 from jaxlik.likelihood.weighting import with_repeats
-from jaxlik.tracing.audit import check_broadcast, check_indexing, is_mean
+from jaxlik.tracing.audit import check_broadcast, check_indexing, is_mean, off_zero
 from jaxlik.tracing.labels import check_labels
 from jaxlik.tracing.reading import read
 
@@ -90,7 +90,10 @@ def prepare(
         theta = layout.flatten(call_start(start, source, table, keys[0]), "start")
     if override is not None:
         theta = layout.flatten(call_start(override, source, table, keys[0]), "start", default=theta)
-    problem = Problem(reading, table, Coordinates.of(layout, constraints), theta, declared)
+    is_given = not callable(start) and not callable(override)
+    problem = Problem(
+        reading, table, Coordinates.of(layout, constraints), theta, declared, is_given
+    )
     if fixed is not None:
         problem = problem.fixing(layout.assignments(fixed, "fixed"))
     role = "start" if fixed is None else "start or fixed"
@@ -106,9 +109,10 @@ def prepare(
         problem.require_terms("weights")
     if table.clusters is not None:
         problem.require_terms("cluster")
-    check_indexing(reading, table, problem.anchor)
     check_labels(layout, source, reading.paths)
-    return with_repeats(problem)
+    problem = with_repeats(problem)
+    check_indexing(problem.reading, problem.table, off_zero(problem.anchor))
+    return problem
 
 
 def impossible_start(problem: Problem, point: np.ndarray, by_row: bool = True) -> InputError:

@@ -15,18 +15,20 @@ from jaxlik.inputs.table import Table
 from jaxlik.likelihood.function import Blocked, Exact, Inputs, Likelihood
 from jaxlik.likelihood.long import LEAST_ROWS, LongObjective
 from jaxlik.likelihood.objective import Objective
+from jaxlik.tracing.compiler import jit
+from jaxlik.tracing.conversion import differentiated
 from jaxlik.tracing.reading import Reading
 
 _BLOCK_ROWS = 1021
 _LEAST_ROWS_FOR_BLOCKS = 8 * _BLOCK_ROWS
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _terms(likelihood: Likelihood, point: Array, inputs: Inputs) -> Array:
     return likelihood.terms(point, inputs)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _row_scores(likelihood: Likelihood, point: Array, inputs: Inputs) -> Array:
     return jax.jacfwd(likelihood.terms)(point, inputs)
 
@@ -38,6 +40,7 @@ class Problem:
     Attributes:
         anchor: A theta inside the domain that holds the fixed values.
         declared: The `Declaration` of the model's response and simulator, or None.
+        is_start_given: Whether other data would be fitted from the same start.
     """
 
     reading: Reading
@@ -45,6 +48,7 @@ class Problem:
     coordinates: Coordinates
     anchor: np.ndarray
     declared: Any = None
+    is_start_given: bool = True
 
     @property
     def likelihood(self) -> Likelihood:
@@ -62,6 +66,17 @@ class Problem:
     def is_total(self) -> bool:
         """Whether the function gives one number instead of a term for each observation."""
         return self.reading.output.size == 1 < self.table.n_rows
+
+    @property
+    def has_independent_rows(self) -> bool:
+        """Whether it is proved that each row has a term that depends on no other row."""
+        is_by_row = len(self.table.sizes) == 1 and self.reading.output.size == self.table.n_rows
+        return is_by_row and self.reading.is_rowwise
+
+    @property
+    def has_open_loop(self) -> bool:
+        """Whether parameters pass through a `while_loop`, or a `custom_vjp` that may hide one."""
+        return not differentiated(self.reading.graph).isdisjoint(("while", "custom_vjp_call"))
 
     @property
     def nobs(self) -> int | float:
@@ -105,10 +120,10 @@ class Problem:
 
     def summed(self, make_local: Any) -> Any:
         """`make_local(likelihood)`, a sum over rows, taken in blocks where the data are long."""
-        if self.table.n_rows < _LEAST_ROWS_FOR_BLOCKS or not self.reading.is_rowwise:
+        is_long = self.table.n_rows >= _LEAST_ROWS_FOR_BLOCKS and self.has_independent_rows
+        if not is_long or (block := self.reading.for_rows(_BLOCK_ROWS)) is None:
             return make_local(self.likelihood)
-        block = Likelihood(self.reading.resized(_BLOCK_ROWS).graph, self.coordinates)
-        return Blocked(make_local(block), _BLOCK_ROWS)
+        return Blocked(make_local(Likelihood(block, self.coordinates)), _BLOCK_ROWS)
 
     @cached_property
     def exact(self) -> Any:
@@ -121,7 +136,9 @@ class Problem:
         if inputs is None and self.table.n_rows >= LEAST_ROWS and isinstance(self.exact, Blocked):
             return LongObjective(self.exact, self.inputs, self.table.n_rows)
         inputs = self.inputs if inputs is None else inputs
-        return Objective(self.exact, inputs, self.table.n_rows, is_main=True)
+        return Objective(
+            self.exact, inputs, self.table.n_rows, is_main=True, may_spin=self.has_open_loop
+        )
 
     def terms(self, point: np.ndarray, columns: tuple[Any, ...] | None = None) -> np.ndarray:
         """The unweighted terms, on this problem's columns or on others of their shape."""

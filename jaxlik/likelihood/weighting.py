@@ -1,44 +1,69 @@
-"""Weights in a likelihood whose rows affect each other, as through a risk set or a mean.
+"""Weights, which always mean repeated rows.
 
-There a weighted term is not the same as repeated rows, since the repeats enter the other terms too.
+Multiplying each term by its weight is a shortcut. It needs the proof that a term depends neither on
+the other rows, as through a risk set or a mean, nor on their number.
 """
 
 import math
-import warnings
 
 import numpy as np
 
-from jaxlik.likelihood.dependence import Dependence, dependence
+from jaxlik.errors import InputError
+from jaxlik.likelihood.dependence import agree, nudged
 from jaxlik.likelihood.problem import Problem
 
 _MOST_ROWS = 10_000_000
 _MOST_CELLS = 2**28  # in one array: risk sets grow with the square of the rows
-
-
-def needs_repeats(problem: Problem, weights: np.ndarray) -> bool:
-    """Whether rows affect each other, in a likelihood that does not read these weights itself."""
-    if any(np.array_equal(column, weights) for column in problem.table.columns):
-        return False
-    start = problem.coordinates.unconstrain(problem.anchor)
-    return dependence(problem, start) is Dependence.SYMMETRIC
+LINKED = (
+    "In this likelihood a row's term may depend on the other rows, on their number, or on an array "
+    "by rows that is not in the data, as through a risk set, a mean, len(y) or a global X"
+)
+_CAUSE = f"Weights stand for repeated rows. {LINKED}. The rows must then really be repeated"
+_REMEDY = "leave out weights=, and write them into loglik wherever they belong"
 
 
 def with_repeats(problem: Problem) -> Problem:
-    """The problem, with its rows written out if weighting their terms would not stand for that."""
-    weights = problem.table.weights
-    if weights is None or (weights == 1).all() or not needs_repeats(problem, weights):
+    """The problem, with its rows written out unless weighting their terms stands for that."""
+    table, weights = problem.table, problem.table.weights
+    if weights is None or (weights == 1).all():
         return problem
-    if not (weights % 1).any() and weights.sum() <= _MOST_ROWS:
-        written = problem.written_out()
-        if max(math.prod(kind.shape) for kind in written.reading.graph.types) <= _MOST_CELLS:
-            return written
-    warnings.warn(
-        "In this likelihood rows affect each other, as through a risk set or a mean, and the "
-        "weights are fractional or too large to repeat the rows. They multiply each term, and do "
-        "not enter what is summed across rows. For that, read the column of weights in loglik too.",
-        stacklevel=5,
-    )
-    return problem
+    total = weights.sum()
+    if problem.has_independent_rows and problem.reading.holds_for(np.array([total]))[0]:
+        return problem
+    if (fractional := np.flatnonzero(weights % 1)).size:
+        where = table.describe_rows(fractional)
+        raise InputError(f"{_CAUSE}. But they are not whole numbers in {where}. So {_REMEDY}.")
+    try:
+        graph = None if total > _MOST_ROWS else problem.reading.resized(int(total)).graph
+    except InputError as error:
+        raise InputError(
+            f"{_CAUSE}. But loglik does not work for {total:,.0f} rows. Take every length, and "
+            f"every array with an entry for each row, from the data. {error}"
+        ) from error
+    if graph is None or max(math.prod(kind.shape) for kind in graph.types) > _MOST_CELLS:
+        raise InputError(
+            f"{_CAUSE}. But {total:,.0f} rows are too many: the limit is {_MOST_ROWS:,}, and 2 GB "
+            f"for any array that loglik makes. So {_REMEDY}."
+        )
+    written = problem.written_out()
+    if _counts_twice(problem, written):
+        raise InputError(
+            f"{_CAUSE}. But loglik reads the weights too, and would count them twice. Take them "
+            f"out of loglik; or {_REMEDY}."
+        )
+    return written
+
+
+def _counts_twice(problem: Problem, written: Problem) -> bool:
+    """Whether loglik already treats a column that holds the weights as repeats."""
+    weights, columns = problem.table.weights, written.table.columns
+    assert weights is not None
+    if not any(is_read := [np.array_equal(x, weights) for x in problem.table.columns]):
+        return False
+    ones = tuple(np.ones_like(x) if own else x for x, own in zip(columns, is_read, strict=True))
+    point = nudged(problem.coordinates.unconstrain(problem.anchor))
+    weighted = np.repeat(problem.terms(point), weights.astype(int))
+    return agree(weighted, written.terms(point, ones)) and not agree(weighted, written.terms(point))
 
 
 def on_same_rows(a: Problem, b: Problem) -> tuple[Problem, Problem]:

@@ -14,6 +14,7 @@ from jaxlik.fit import Fit
 from jaxlik.inputs.coordinates import Coordinates
 from jaxlik.inputs.domains import Simplex
 from jaxlik.likelihood.function import Inputs, Likelihood
+from jaxlik.tracing.compiler import jit
 
 _BATCH_CELLS = 2**18
 
@@ -27,7 +28,7 @@ def free_entries(fit: Fit) -> list[int]:
     return entries
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def _along(
     likelihood: Likelihood, order: int, thetas: Array, direction: Array, inputs: Inputs
 ) -> Array:

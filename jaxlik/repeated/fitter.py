@@ -5,28 +5,30 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax import Array
 
+from jaxlik.engine.job import data_digest
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inputs.checks import unknown
 from jaxlik.inputs.columns import Column
 from jaxlik.inputs.layout import Path
-from jaxlik.inputs.source import Source
+from jaxlik.inputs.source import Source, assemble
 from jaxlik.likelihood.function import Inputs
-from jaxlik.likelihood.objective import PerLane
+from jaxlik.likelihood.objective import PerLane, lane_of
 from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.response.rows import locate_responses
 from jaxlik.likelihood.starting import call_start, is_random
-from jaxlik.likelihood.weighting import needs_repeats
 from jaxlik.solvers.loop import TOLERANCE
 from jaxlik.solvers.refit import Drawn, Draws, Target
 from jaxlik.solvers.status import Status
 from jaxlik.tracing.graph import digest_of
+from jaxlik.tracing.reading import trace
 
 # Set while a fit is one of many, whose result counts the failures in place of a warning for each.
 among_many = ContextVar("among_many", default=False)
@@ -172,11 +174,15 @@ class Fitter:
 
     @cached_property
     def _start_reads(self) -> set[Path]:
-        """The varying columns that a start function looks up."""
-        source = _Watched(self._example[1])
-        for start in (self.model.start, self.options["start"]):
-            call_start(start, source)
-        return source.seen.intersection(self.data_sets.varying)
+        """The varying columns whose values a start function may read."""
+        read: set[Path] = set()
+        for start in filter(callable, (self.model.start, self.options["start"])):
+            try:  # a graph can show that only a column's shape is used
+                read.update(trace(start, Source(self._example[1]), "start").paths)
+            except InputError:
+                call_start(start, source := _Watched(self._example[1]))
+                read.update(source.seen)
+        return read.intersection(self.data_sets.varying)
 
     @cached_property
     def problem(self) -> Problem | None:
@@ -198,29 +204,55 @@ class Fitter:
         with suppress(InputError):  # rows of weight zero stay, since they differ between lanes
             shared = {name: options[name] for name in ("fixed", "cluster", "missing")}
             problem = self.model._prepare(data, override=options["start"], **shared)
-            weights = Source(data).column(self._named("weights")[0]).values
-            return None if needs_repeats(problem, weights[problem.table.source_rows]) else problem
+            return problem if problem.has_independent_rows else None
         return None
 
-    def _start_of(self, problem: Problem, replaced: Mapping[Path, np.ndarray]) -> np.ndarray:
-        coordinates, theta = problem.coordinates, problem.anchor
-        source = Source(problem.table.rebuild(replaced=replaced))
-        for start in (self.model.start, self.options["start"]):
-            if start is not None:
-                theta = coordinates.layout.flatten(call_start(start, source), "start", theta)
-        theta = coordinates.with_fixed(theta, {k: problem.anchor[k] for k in coordinates.fixed})
-        coordinates.check_inside(theta, "start")
-        return coordinates.unconstrain(theta)
+    def must_be_alone(self, inputs: Inputs, count: int) -> np.ndarray:
+        """The lanes whose weights may not stand for repeated rows, or whose response is refused."""
+        problem, alone = self.problem, np.zeros(count, bool)
+        assert problem is not None
+        if isinstance(inputs.weights, PerLane):
+            totals = np.nan_to_num(inputs.weights.values.sum(axis=1), posinf=0, neginf=0)
+            alone = ~problem.reading.holds_for(totals)
+        if self.example.cov_type == "expected" and problem.declared.domains:
+            for lane in range(count):
+                try:
+                    locate_responses(problem.with_columns(lane_of(inputs, lane).columns))
+                except InputError:
+                    alone[lane] = True
+        return alone
 
     def _starts(self, inputs: Inputs, count: int) -> np.ndarray:
         """Each lane's own start, or NaN where it has none."""
-        assert self.problem is not None
-        pairs = zip(self.problem.table.paths, inputs.columns, strict=True)
+        problem = self.problem
+        assert problem is not None
+        coordinates, table = problem.coordinates, problem.table
+        pairs = zip(table.paths, inputs.columns, strict=True)
         own = {path: column.values for path, column in pairs if isinstance(column, PerLane)}
-        starts = np.full((count, 1, self.problem.coordinates.size), np.nan)
+        shared, fixed = Source(table.rebuild()), {k: problem.anchor[k] for k in coordinates.fixed}
+
+        def column(lane: int, path: Path) -> np.ndarray:
+            if path in self.data_sets.varying:
+                return np.array(own[path][lane])
+            return shared.column(path).values.copy()
+
+        thetas = np.full((count, len(problem.anchor)), np.nan)
         for lane in range(count):
-            with suppress(InputError), np.errstate(all="ignore"):
-                starts[lane] = self._start_of(self.problem, {p: own[p][lane] for p in own})
+            # Whatever goes wrong here, `Model.fit` will meet it too, and give the verdict.
+            with suppress(Exception), np.errstate(all="ignore"):
+                data, theta = (
+                    assemble(shared.shape, partial(column, lane), lazy=True),
+                    problem.anchor,
+                )
+                for start in (self.model.start, self.options["start"]):
+                    if start is not None:
+                        given = start(data) if callable(start) else start
+                        theta = coordinates.layout.flatten(given, "start", theta)
+                thetas[lane] = coordinates.with_fixed(theta, fixed) if fixed else theta
+        inside = np.isfinite(thetas).all(axis=1)
+        inside[inside] = (coordinates.slack(thetas[inside]) > 0)[:, ~coordinates.held].all(axis=1)
+        starts = np.full((count, 1, coordinates.size), np.nan)
+        starts[inside, 0] = coordinates.unconstrain(thetas[inside])
         return starts
 
     def batched(self) -> tuple[Draws, Target]:
@@ -230,7 +262,9 @@ class Fitter:
         dtypes = tuple(table.columns[table.paths.index(path)].dtype for path in self._paths)
         draw = _AsRead(data_sets.drawing(self._drawn_paths), dtypes, bool(self._named("weights")))
         draws = Draws(draw, (data_sets.arrays, table.kept[0]), self._paths, limit=data_sets.limit)
-        target = Target(problem, problem.coordinates.unconstrain(problem.anchor[None]))
+        target = Target(
+            problem, problem.coordinates.unconstrain(problem.anchor[None]), needs_start=True
+        )
         return draws, replace(target, starts=self._starts) if self._start_reads else target
 
     def fingerprint(self) -> dict[str, str]:
@@ -240,7 +274,7 @@ class Fitter:
         how = settings.name, settings.tol, settings.max_iter, self.example.cov_type
         data = "data" if self.data_sets.limit else "the data sets"  # given, or else generated
         return {
-            data: digest_of(self.data_sets.digest, table.digest),
+            data: data_digest(self.data_sets.digest, table.digest),
             "the model": digest_of(problem.reading.graph.digest, problem.coordinates.constraints),
             "the fit options": digest_of(
                 problem.coordinates.fixed, problem.anchor, search.starts, how

@@ -12,7 +12,6 @@ from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inference.scores import select
 from jaxlik.likelihood.function import Inputs
-from jaxlik.likelihood.objective import PerLane
 from jaxlik.likelihood.problem import Problem
 from jaxlik.repeated.fitter import Fitter
 from jaxlik.solvers.refit import Refits
@@ -61,18 +60,6 @@ def _handed_over(solutions: Sequence[Solution], inputs: Sequence[Inputs]) -> Any
     return {"solution": solutions[0], "inputs": inputs[0]}
 
 
-def _is_flawed(inputs: Inputs, count: int) -> np.ndarray:
-    """The lanes whose data `Model.fit` would refuse, or drop rows from."""
-    flawed = np.zeros(count, bool)
-    for column in inputs.columns:
-        if isinstance(column, PerLane) and np.isnan(column.values.min()):
-            flawed |= np.isnan(column.values).reshape(count, -1).any(axis=1)
-    if isinstance(inputs.weights, PerLane):
-        weights = inputs.weights.values
-        flawed |= ~((weights >= 0) & (weights < np.inf)).all(axis=1) | ~weights.any(axis=1)
-    return flawed
-
-
 @dataclass(frozen=True, eq=False)
 class FitJob:
     """Batches settle what they can. The other data sets go to `Model.fit`, which tries harder."""
@@ -110,7 +97,7 @@ class FitJob:
         found, outputs = run(arrays, seed_words, indices), self._blank(len(indices))
         solution, inputs = found["solution"], found["inputs"]
         deferred = found.get("deferred", False) | (solution.status >= UNIDENTIFIED)
-        deferred |= _is_flawed(inputs, len(indices))
+        deferred |= self.fitter.must_be_alone(inputs, len(indices))
         is_new = np.diff(indices, prepend=-1) != 0  # a short batch is padded with repeats
         if len(rows := np.flatnonzero(is_new & ~deferred)):
             if len(rows) < len(indices):

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from jaxlik.engine.job import data_digest
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import listing, unknown
 from jaxlik.inputs.columns import as_frame, frame_cells, private_copy, read_column
 from jaxlik.inputs.layout import Path, is_pandas
 from jaxlik.inputs.source import Samples, column_name
-from jaxlik.tracing.graph import digest_of
 
 _MOST_CANDIDATES = 64
 
@@ -133,7 +133,7 @@ class Stacked:
 
     @cached_property
     def digest(self) -> str:
-        return digest_of(self.varying, *self.arrays)
+        return data_digest(self.varying, *self.arrays)
 
     def candidates(self) -> list[int]:
         """Data sets from all over, those without a missing value first."""

@@ -1,9 +1,8 @@
 """A user's statistic: traced, checked on the data, and applied to drawn data sets."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +15,8 @@ from jaxlik.inputs.checks import listing
 from jaxlik.inputs.table import Table
 from jaxlik.resampling.picks import selecting
 from jaxlik.tracing.audit import check_broadcast, check_indexing
-from jaxlik.tracing.compiler import jit_for, one_core_jit
+from jaxlik.tracing.capture import refuse_numpy_draws
+from jaxlik.tracing.compiler import evaluate, one_core_jit
 from jaxlik.tracing.graph import Graph
 from jaxlik.tracing.reading import Reading
 
@@ -24,27 +24,6 @@ ROLE = "The statistic"  # how messages refer to it
 # A tile takes this many times less than a cache-sized batch, and a batch this many times more.
 _TILING = 8
 _LEAST_BATCHES = 16  # to share among the cores
-
-
-def working_bytes(graph: Graph) -> int:
-    """Roughly the memory that one evaluation needs: its arguments and its largest values."""
-    made = sorted(math.prod(graph.shape(v)) for node in graph.nodes for v in node.outputs)
-    return 8 * (1 + sum(made[-2:]) + sum(math.prod(graph.shape(v)) for v in graph.inputs))
-
-
-def jit_for_few(graph: Graph) -> Callable[..., Any]:
-    """The `jit` that suits code which runs this graph only a few times."""
-    return jit_for(working_bytes(graph) // 8)
-
-
-@lru_cache(maxsize=256)
-def _compiled(graph: Graph) -> Callable[..., Any]:
-    return jit_for_few(graph)(lambda *arguments: graph(*arguments)[0])
-
-
-def evaluate(graph: Graph, *arguments: Any) -> np.ndarray:
-    """The flat result for one data set."""
-    return np.array(_compiled(graph)(*arguments))
 
 
 def observe(reading: Reading, table: Table, *leading: Any) -> np.ndarray:
@@ -55,6 +34,7 @@ def observe(reading: Reading, table: Table, *leading: Any) -> np.ndarray:
             f"{role} reads no column of its argument, so every replicate would be the same. "
             "Compute it from the data that it is given, not from variables outside it."
         )
+    refuse_numpy_draws(reading.graph, reading.call.function, role)
     check_broadcast(reading, table.n_rows)
     check_indexing(reading, table, *leading)
     values = evaluate(reading.graph, *leading, *table.columns)

@@ -14,7 +14,7 @@ from jaxlik.solvers.loop import IDLE_GAIN
 from jaxlik.solvers.probes import MOST_DENSE, line_search, scale_at, slope_at
 from jaxlik.solvers.quadratic import Quadratic, natural_scale
 from jaxlik.solvers.trail import Trail
-from jaxlik.tracing.compiler import quick_jit
+from jaxlik.tracing.compiler import jit, quick_jit
 
 _MEMORY = 20
 _SETTLED = 1e-6  # the length of the scaled score
@@ -92,7 +92,7 @@ def _optax_step(optimiser: Any, local: Any) -> Callable[..., Any]:
         )
         return position + change, state
 
-    return jax.jit(step)
+    return jit(step)
 
 
 @np.errstate(all="ignore")

@@ -18,13 +18,14 @@ from jaxlik.inputs.layout import Path
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.objective import PerLane
 from jaxlik.likelihood.problem import Problem
+from jaxlik.likelihood.refusal import faulty, refused
 from jaxlik.solvers.quick.batch import Outcome, Prepared, Quick, Wanted
 from jaxlik.solvers.quick.planning import plan
 from jaxlik.solvers.solve import solve
 from jaxlik.solvers.starts import best_of
-from jaxlik.solvers.status import CONVERGED, UNIDENTIFIED
+from jaxlik.solvers.status import CONVERGED, FAILED, UNIDENTIFIED
 from jaxlik.solvers.verdict import Solution, is_unbounded
-from jaxlik.tracing.compiler import one_core_jit
+from jaxlik.tracing.compiler import jit, one_core_jit
 
 _PILOTS = 8
 _PILOT_ROWS = 2400  # small samples get more pilots, since they are the ones with several maxima
@@ -65,23 +66,29 @@ class Target:
             function from a batch's `Inputs` and its size to points of shape (lanes, starts, free).
         centre: A one-lane solution that the refits lie around, as a bootstrap's do. Without it, a
             few pilot data sets find one, which is used only if it leads to the same optima.
+        needs_start: Whether a fit of its own would begin at `starts`, and so refuse a data set
+            that is impossible there.
     """
 
     problem: Problem
     starts: np.ndarray | Callable[[Inputs, int], np.ndarray]
     centre: Solution | None = None
+    needs_start: bool = False
 
 
-@partial(jax.jit, static_argnums=0)
 def _draw(draw: Any, arrays: Any, seed_words: Array, indices: Array) -> Drawn:
     return jax.vmap(draw, (None, None, 0))(arrays, seed_words, indices)
 
 
-@partial(one_core_jit, static_argnums=(0, 1, 2, 3))
+_draw_only = jit(_draw, static_argnums=0)
+
+
+@partial(one_core_jit, static_argnums=(0, 1, 2, 3, 4))
 def _draw_and_refit(
     draw: Any,
     quicks: tuple[Quick, ...],
     picks: tuple[tuple[int, ...], ...],
+    screens: bool,
     with_data: bool,
     arrays: tuple[Any, tuple[Prepared, ...]],
     seed_words: Array,
@@ -89,10 +96,19 @@ def _draw_and_refit(
     stragglers: Array,
 ) -> tuple[list[Outcome], Drawn | None]:
     columns, weights = drawn = _draw(draw, arrays[0], seed_words, indices)
-    outcomes = [
-        quick(prepared, tuple(columns[k] for k in pick), weights, len(indices), stragglers)
-        for quick, prepared, pick in zip(quicks, arrays[1], picks, strict=True)
-    ]
+    outcomes = []
+    for quick, prepared, pick in zip(quicks, arrays[1], picks, strict=True):
+        own = dict(zip(quick.centred.varying, (columns[k] for k in pick), strict=True))
+        outcome = quick(prepared, tuple(own.values()), weights, len(indices), stragglers)
+        if screens and (own or weights is not None):
+            usual = list(enumerate(prepared.inputs.columns))
+            inputs = Inputs(
+                prepared.inputs.anchor, tuple(own.get(*each) for each in usual), weights
+            )
+            axes = Inputs(None, tuple(0 if k in own else None for k, _ in usual), 0)
+            is_faulty = faulty(quick.centred.likelihood, axes, inputs, None)
+            outcome = outcome._replace(vouched=outcome.vouched & ~is_faulty)
+        outcomes.append(outcome)
     return outcomes, drawn if with_data else None
 
 
@@ -131,7 +147,8 @@ class Refits:
         summarise: Gives a batch's outputs from a `Solution` and the `Inputs` for each target. It
             must bear lanes that hold nonsense, since it also sees those that are then deferred.
         wanted: The most that `summarise` reads of a solution.
-        with_data: Whether it reads the inputs. If not, they may be empty.
+        with_data: Whether it reads the inputs, as starts that are a function do. If not, they may
+            be empty.
     """
 
     def __init__(
@@ -167,7 +184,7 @@ class Refits:
         """Any number of data sets as NumPy arrays, from one compilation."""
         width = min(_DRAWN_TOGETHER, lanes_for(self._data_bytes))
         batches = np.resize(indices, (-(-len(indices) // width), width))
-        pieces = [_draw(self.draws.draw, arrays, seed_words, batch) for batch in batches]
+        pieces = [_draw_only(self.draws.draw, arrays, seed_words, batch) for batch in batches]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(indices)], *pieces)
 
     @cached_property
@@ -199,7 +216,30 @@ class Refits:
             return target.starts(self._inputs(target, drawn, lanes), len(lanes))
         return np.broadcast_to(target.starts, (len(lanes), *target.starts.shape))
 
+    @property
+    def _may_be_refused(self) -> bool:
+        """Resamples that only count rows again hold none that the fit has not accepted."""
+        return bool(self.draws.paths) or self.draws.exposure is None
+
+    def refused(self, target: Target, drawn: Drawn, count: int) -> np.ndarray:
+        """Which data sets `Model.fit` would refuse."""
+        if not self._may_be_refused:
+            return np.zeros(count, bool)
+        inputs = self._inputs(target, drawn)
+        starts = target.starts(inputs, count) if callable(target.starts) else target.starts
+        return refused(target.problem, inputs, starts if target.needs_start else None, count)
+
     def _solve(self, target: Target, centre: Solution | None, drawn: Drawn, count: int) -> Solution:
+        solution = self._search(target, centre, drawn, count)
+        if len(lanes := np.flatnonzero(self.refused(target, drawn, count))):
+            solution.status[lanes], solution.concerned[lanes] = FAILED, False
+            for values in (solution.theta, solution.limit, solution.value, solution.supremum):
+                values[lanes] = np.nan
+        return solution
+
+    def _search(
+        self, target: Target, centre: Solution | None, drawn: Drawn, count: int
+    ) -> Solution:
         lanes = np.arange(count)
         if centre is None or centre.status[0] != CONVERGED:
             return self._solve_from(target, drawn, lanes, self._starts(target, drawn, lanes))
@@ -260,7 +300,11 @@ class Refits:
             made = plan(problem, point, information, varying, self.wanted, exposure)
             if made is None:
                 return []
-            plans.append(made)
+            quick, prepared = made
+            if target.needs_start and self._may_be_refused and not callable(target.starts):
+                start = np.linalg.solve(prepared.frame.basis, target.starts[0] - point)
+                prepared = prepared._replace(start=start)
+            plans.append((quick, prepared))
         return plans
 
     @property
@@ -272,6 +316,7 @@ class Refits:
             self.draws.draw,
             tuple(quick for quick, _ in self._plans),
             tuple(tuple(self._varying(target).values()) for target in self.targets),
+            self._may_be_refused,
             self.with_data,
             arrays,
             seed_words,
@@ -282,6 +327,9 @@ class Refits:
         solutions = [as_solution(target.problem, outcome) for target, outcome in pairs]
         inputs = [] if drawn is None else [self._inputs(target, drawn) for target in self.targets]
         vouched = np.all([np.asarray(outcome.vouched) for outcome in outcomes], axis=0)
+        for target in self.targets:
+            if callable(target.starts):  # which only the host can work out
+                vouched &= ~self.refused(target, drawn, len(indices))
         with np.errstate(all="ignore"):
             return {**self.summarise(solutions, inputs), "deferred": ~vouched}
 

@@ -110,7 +110,7 @@ class ScatteredRefits(Refits):
     def _newton(self, share: float, arrays: Any, seed_words: Array, indices: np.ndarray) -> Any:
         (target,), ((_, centre),) = self.targets, self._pilots
         assert centre is not None
-        inputs = self._inputs(target, self.drawn(arrays[0], seed_words, indices))
+        inputs = self._inputs(target, drawn := self.drawn(arrays[0], seed_words, indices))
         leaves, structure = jax.tree.flatten(inputs)
         outcome = _climb(
             target.problem.objective(inputs).local,
@@ -122,7 +122,8 @@ class ScatteredRefits(Refits):
         )
         with np.errstate(all="ignore"):
             found = self.summarise([as_solution(target.problem, outcome)], [inputs])
-        return {**found, "deferred": ~np.asarray(outcome.vouched)}
+        deferred = ~np.asarray(outcome.vouched) | self.refused(target, drawn, len(indices))
+        return {**found, "deferred": deferred}
 
     def stages(self) -> list[Stage]:
         *quick, careful = super().stages()

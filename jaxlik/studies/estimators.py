@@ -53,7 +53,7 @@ class _Bootstrapped:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        options = (part for pair in sorted(self.options.items()) for part in pair)
+        options = ((name, np.asarray(x).tolist()) for name, x in sorted(self.options.items()))
         return *self.base.identity, self.interval, self.level, *options
 
     def limits(self, fit: Fit, seed: Any) -> Fields:

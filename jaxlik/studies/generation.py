@@ -63,10 +63,11 @@ def _column(data: Any, source: Source, path: Path) -> Array:
 
 @dataclass(frozen=True)
 class _CallGenerator:
+    role: str = "generate"
     types: tuple[Any, ...] = ()
 
     def __call__(self, function: Any, key: Array, values: Scenario, *_: Array) -> Any:
-        with explained("generate"):
+        with explained(self.role):
             data = function(key, **values)
             if data is None:
                 raise InputError("generate must return one data set, but it returns None.")
@@ -89,7 +90,7 @@ class Generate:
         return tuple(columns[k] for k in self.positions)
 
 
-@partial(quick_jit, static_argnums=0)
+@partial(quick_jit, static_argnums=(0,))
 def _one(traced: Traced, floats: Any, seed_words: Array, index: Array) -> list[Array]:
     return traced(data_words(seed_words, index), floats)
 

@@ -1,8 +1,8 @@
 """Tracing a user's function of a key and a scenario, so that scenarios share compiled code."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -10,17 +10,20 @@ import numpy as np
 from jax import Array
 
 from jaxlik.errors import InputError
-from jaxlik.random.substitution import with_quick_samplers
 from jaxlik.studies.scenarios import Scenario
-from jaxlik.tracing.capture import capture
+from jaxlik.tracing.capture import capture, refuse_numpy_draws
+from jaxlik.tracing.conversion import Purpose
 from jaxlik.tracing.graph import Graph, digest_of
-from jaxlik.tracing.snapshot import Snapshot
 
 _KEY_WORDS = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
-class Caller(Hashable, Protocol):
+class Caller(Protocol):
     """How to call one kind of function."""
+
+    @property
+    def role(self) -> str:
+        """How messages refer to the function."""
 
     @property
     def types(self) -> tuple[Any, ...]:
@@ -67,38 +70,35 @@ def floats_of(scenario: Scenario) -> dict[str, np.ndarray]:
     }
 
 
-@lru_cache(maxsize=512)
-def _attempt(
+def _call(
     caller: Caller,
-    function: Snapshot,
-    static: tuple[tuple[str, Snapshot], ...],
-    moving: tuple[tuple[str, tuple[int, ...]], ...],
-) -> Traced:
-    names, forms = tuple(name for name, _ in moving), list[Any]()
-
-    def call(key: Array, *arrays: Array) -> tuple[Array, ...]:
-        values = {name: held.function for name, held in static}
-        values.update(zip(names, arrays, strict=False))
-        form, results = caller(function.function, key, values, *arrays[len(names) :])
-        forms[:] = [form]
-        return tuple(results)
-
-    def flat(words: Array, *arrays: Array) -> tuple[Array, ...]:
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")  # every sampler takes this kind
-        return with_quick_samplers(call, key, *arrays)
-
-    floats = (jax.ShapeDtypeStruct(shape, float) for _, shape in moving)
-    return Traced(capture(flat, [_KEY_WORDS, *floats, *caller.types]), names, forms[0])
+    function: Any,
+    values: Scenario,
+    moving: tuple[str, ...],
+    words: Array,
+    *arrays: Array,
+) -> tuple[list[Array], Any]:
+    key = jax.random.wrap_key_data(words, impl="threefry2x32")  # every sampler takes this kind
+    values = {**values, **dict(zip(moving, arrays, strict=False))}
+    form, results = caller(function, key, values, *arrays[len(moving) :])
+    return list(results), form
 
 
 def trace(caller: Caller, function: Any, values: Scenario) -> Traced:
     """Trace a function with as many of its floats left as arguments as it allows."""
-    snapshot, floats = Snapshot(function), floats_of(values)
+    traced = _most_moving(caller, function, values)
+    refuse_numpy_draws(traced.graph, function, caller.role)
+    return traced
+
+
+def _most_moving(caller: Caller, function: Any, values: Scenario) -> Traced:
+    floats = floats_of(values)
 
     def moving(names: list[str]) -> Traced:
-        static = tuple((k, Snapshot(value)) for k, value in values.items() if k not in names)
-        shapes = tuple((name, floats[name].shape) for name in names)
-        return _attempt(caller, snapshot, static, shapes)
+        types = [_KEY_WORDS, *(jax.ShapeDtypeStruct(floats[x].shape, float) for x in names)]
+        call = partial(_call, caller, function, values, tuple(names))
+        graph, form = capture(call, [*types, *caller.types], Purpose.SAMPLING)
+        return Traced(graph, tuple(names), form)
 
     try:
         return moving(list(floats))

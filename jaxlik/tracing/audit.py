@@ -1,21 +1,20 @@
 """Mistakes that JAX accepts in silence: an index out of range, and an unintended broadcast."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import listing
 from jaxlik.inputs.source import column_name
 from jaxlik.inputs.table import Table
-from jaxlik.tracing.capture import CONTROL_FLOW, capture
 from jaxlik.tracing.compiler import quick_jit
+from jaxlik.tracing.conversion import CONTROL_FLOW, operations, with_bodies
 from jaxlik.tracing.graph import Graph, Node, apply
 from jaxlik.tracing.reading import Reading
 
@@ -42,30 +41,10 @@ def _out_of_range(node: Node, operands: list[Any]) -> tuple[Array, Array, Any] |
     return index, (index < 0) | (index > sizes - reach), sizes
 
 
-def _bodies(param: Any) -> list[Any]:
-    return [x for x in (param if type(param) is tuple else (param,)) if isinstance(x, ClosedJaxpr)]
-
-
-def _graph_of(body: Any) -> Graph:
-    return capture(jaxpr_as_fun(body), body.in_avals)
-
-
 @lru_cache(maxsize=256)
 def _indexes(graph: Graph) -> bool:
     """Whether the graph indexes anything, in the bodies of its loops too."""
-    params = (
-        param for node in graph.nodes if node.op in CONTROL_FLOW for param in node.params.values()
-    )
-    inner = (_indexes(_graph_of(body)) for param in params for body in _bodies(param))
-    return graph.uses(*_INDEXING) or any(inner)
-
-
-def _marked_body(param: Any) -> Any:
-    if type(param) is tuple:
-        return tuple(map(_marked_body, param))
-    if not isinstance(param, ClosedJaxpr):
-        return param
-    return jax.make_jaxpr(partial(_run_marked, _graph_of(param), []))(*param.in_avals)
+    return not operations(graph.nodes).isdisjoint(_INDEXING)
 
 
 def _run_marked(graph: Graph, worst: list[Array], *arguments: Any) -> list[Any]:
@@ -73,8 +52,8 @@ def _run_marked(graph: Graph, worst: list[Array], *arguments: Any) -> list[Any]:
 
     def marked(node: Node, operands: list[Any]) -> Sequence[Any]:
         if node.op in CONTROL_FLOW:
-            params = {key: _marked_body(param) for key, param in node.params.items()}
-            return apply(node._replace(params=params), operands)
+            node = with_bodies(node, node.bodies, lambda body, *x: _run_marked(body, [], *x))
+            return apply(node, operands)
         if (found := _out_of_range(node, operands)) is None or not found[0].size:
             return apply(node, operands)
         index, bad, sizes = found
@@ -90,8 +69,7 @@ def _run_marked(graph: Graph, worst: list[Array], *arguments: Any) -> list[Any]:
     return graph.compute(dict(zip(graph.inputs, arguments, strict=True)), graph.outputs, marked)
 
 
-@partial(quick_jit, static_argnums=0)
-def _with_marked_indexing(graph: Graph, *arguments: Any) -> tuple[Array, Array]:
+def _marked_indexing(graph: Graph, *arguments: Any) -> tuple[Array, Array]:
     """Which results change if reads out of range give other values; and the worst such index."""
     worst = [jnp.array([0, 0, 0])]
     (usual,), (other,) = graph(*arguments), _run_marked(graph, worst, *arguments)
@@ -99,6 +77,31 @@ def _with_marked_indexing(graph: Graph, *arguments: Any) -> tuple[Array, Array]:
     found = jnp.stack(worst)
     found = found[jnp.argmax(found[:, 0])]
     return ~same | (jnp.isnan(usual) & (found[0] > 0)), found
+
+
+_with_marked_indexing = quick_jit(_marked_indexing, (0,))
+
+
+def off_zero(theta: Any) -> Any:
+    """Parameters at which to check indices. One that is zero would hide whatever it multiplies."""
+    return theta + (theta == 0) * np.linspace(1e-3, 2e-3, theta.shape[-1])
+
+
+def misindexed(graph: Graph, axes: tuple[int | None, ...], *arguments: Any) -> Array:
+    """In a batch, where an index out of range reaches the result. `axes` are those of `vmap`."""
+
+    def has_any(*arguments: Any) -> Array:
+        return _marked_indexing(graph, *arguments)[1][0] > 0
+
+    def reaches() -> Array:
+        return jax.vmap(lambda *own: _marked_indexing(graph, *own)[0].any(), axes)(*arguments)
+
+    if not _indexes(graph):
+        return jnp.array(False)
+    if any(operations(body.nodes) & set(_INDEXING) for x in graph.nodes for body in x.bodies):
+        return reaches()
+    found = jax.vmap(has_any, axes)(*arguments)  # for which only the indices are computed
+    return lax.cond(found.any(), reaches, lambda: found)
 
 
 def check_indexing(reading: Reading, table: Table, *leading: Any) -> None:
@@ -140,7 +143,7 @@ def check_function_indexing(graph: Graph, role: str, theta: np.ndarray) -> None:
 
 def is_mean(graph: Graph, n_rows: int) -> bool:
     """Whether the result is a sum over the rows divided by their number, up to its sign."""
-    makers = {value: node for node in graph.nodes for value in node.outputs}
+    makers = graph.makers()
     node = makers.get(graph.outputs[0])
     while node is not None and node.op in _PASSING and len(node.inputs) == 1:
         node = makers.get(node.inputs[0])

@@ -1,23 +1,110 @@
-"""How hard XLA should work on a function, given that compiling it takes time too."""
+"""Compiling whatever holds a user's function: safely, and with the effort that the work repays."""
 
+import math
 from collections.abc import Callable
+from contextvars import copy_context
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import jax
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+
+from jaxlik.tracing.axes import LINEAR_ALGEBRA
+from jaxlik.tracing.graph import Delicate, Graph, unoptimised
+from jaxlik.tracing.identity import bound
 
 # Above this many numbers of work, unoptimised code loses more in a fit than its compilation saves.
 _MOST_CELLS_FOR_QUICK = 50_000
+# XLA would hand each sum, with all the arithmetic that feeds it, to YNNPACK. That library crashes
+# while it plans some long formulas, so it gets only matrix products.
+_SAFE = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_LEAST_EFFORT = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+if jax.__version_info__ < (0, 11):  # later versions have only the one kind of emitter
+    _LEAST_EFFORT["xla_cpu_use_fusion_emitters"] = False
 
 
-def _quick_options() -> dict[str, Any]:
-    """The `compiler_options` that compile soonest, for code that does little work."""
-    options: dict[str, Any] = {
-        "xla_backend_optimization_level": 0,
-        "xla_cpu_parallel_codegen_split_count": 1,
-    }
-    if jax.__version_info__ < (0, 11):  # later versions have only the one kind of emitter
-        options["xla_cpu_use_fusion_emitters"] = False
-    return options
+def _matrix_by_matrix(equation: JaxprEqn, batch: tuple[int, ...], *operands: Array) -> list[Array]:
+    """A batched factorisation or solve, as a loop on a CPU.
+
+    JAX 0.10 shares a batch out among XLA's threads, from one of those threads, and waits. Once
+    every thread waits like that, none is left to do the work. A single matrix is never shared out.
+    """
+
+    def looped(*operands: Array) -> list[Array]:
+        flat = [lax.collapse(x, 0, len(batch)) for x in operands]
+        results = lax.map(lambda each: bound(equation)(*each), flat)
+        return [x.reshape(*batch, *x.shape[1:]) for x in results]
+
+    return lax.platform_dependent(*operands, cpu=looped, default=bound(equation))
+
+
+def _unbatched(held: Any, done: dict[int, Any]) -> Any:
+    """A jaxpr, an equation or a parameter without batched LAPACK calls; itself if it has none."""
+    if isinstance(held, JaxprEqn):
+        if rank := LINEAR_ALGEBRA.get(held.primitive.name):
+            kinds: list[Any] = [var.aval for var in held.invars]
+            if math.prod(batch := kinds[0].shape[:-rank]) > 1:
+                call = jax.make_jaxpr(jax.jit(partial(_matrix_by_matrix, held, batch)))(*kinds)
+                return call.eqns[0].replace(invars=held.invars, outvars=held.outvars)
+        new = _unbatched(old := tuple(held.params.values()), done)
+        return held if new is old else held.replace(params=dict(zip(held.params, new, strict=True)))
+    if isinstance(held, tuple):
+        parts = [_unbatched(each, done) for each in held]
+        is_same = all(new is old for new, old in zip(parts, held, strict=True))
+        return held if is_same else getattr(held, "_make", tuple)(parts)
+    if isinstance(held, Jaxpr):
+        if id(held) not in done:
+            new = _unbatched(old := tuple(held.eqns), done)
+            done[id(held)] = held if new is old else held.replace(eqns=list(new))
+        return done[id(held)]
+    if isinstance(held, ClosedJaxpr):  # which is a class of its own before JAX 0.11
+        new = _unbatched(held.jaxpr, done)
+        return held if new is held.jaxpr else ClosedJaxpr(new, held.consts)
+    return held
+
+
+def jit(
+    function: Callable[..., Any], static_argnums: int | tuple[int, ...] = (), **options: object
+) -> Callable[..., Any]:
+    """`jax.jit` with XLA's `options`, kept from what hangs or crashes. It cannot be nested."""
+
+    @wraps(function)
+    def safely(*arguments: Any) -> Any:
+        # As one call, the jaxpr costs nothing to run again.
+        jaxpr, form = jax.make_jaxpr(jax.jit(lambda: function(*arguments)), return_shape=True)()
+        return jax.tree.unflatten(jax.tree.structure(form), jaxpr_as_fun(_unbatched(jaxpr, {}))())
+
+    return jax.jit(safely, static_argnums=static_argnums, compiler_options=_SAFE | options)
+
+
+def quick_jit(
+    function: Callable[..., Any], static_argnums: tuple[int, ...] = ()
+) -> Callable[..., Any]:
+    """`jit` at the least effort, for code that does little work; but not for a delicate graph."""
+
+    def hasty(*arguments: Any) -> Any:
+        context = copy_context()
+        context.run(unoptimised.set, True)
+        return context.run(function, *arguments)
+
+    quick, usual = jit(hasty, static_argnums, **_LEAST_EFFORT), jit(function, static_argnums)
+    delicate: set[int] = set()
+
+    def call(*arguments: Any) -> Any:
+        if (key := hash(tuple(arguments[k] for k in static_argnums))) not in delicate:
+            try:
+                return quick(*arguments)
+            except Delicate:
+                delicate.add(key)
+        return usual(*arguments)
+
+    return call
+
+
+# For code that threads run side by side, which XLA would only slow by splitting.
+one_core_jit = partial(jit, xla_disable_hlo_passes="cpu-parallel-task-assigner")
 
 
 def is_small(cells: int) -> bool:
@@ -25,23 +112,33 @@ def is_small(cells: int) -> bool:
     return cells <= _MOST_CELLS_FOR_QUICK
 
 
-def quick_jit(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
-    """`jax.jit` at the least effort. JAX refuses to call the result inside another `jit`."""
-    return jax.jit(function, compiler_options=_quick_options(), **jit_options)
-
-
-def one_core_jit(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
-    """`jax.jit` for code that threads run side by side, which XLA would only slow by splitting."""
-    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-    return jax.jit(function, compiler_options=options, **jit_options)
-
-
 def jit_for(cells: int) -> Callable[..., Any]:
-    """`quick_jit` for a function that handles few numbers, and otherwise `jax.jit`."""
-    return quick_jit if is_small(cells) else jax.jit
+    """`quick_jit` for a function that handles few numbers, and otherwise `jit`."""
+    return quick_jit if is_small(cells) else jit
 
 
 def sized_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `jit_for`, by the `cells` of the first argument, which is static."""
-    quick, usual = quick_jit(function, static_argnums=0), jax.jit(function, static_argnums=0)
+    quick, usual = quick_jit(function, (0,)), jit(function, static_argnums=0)
     return lambda static, *rest: (quick if is_small(static.cells) else usual)(static, *rest)
+
+
+def working_bytes(graph: Graph) -> int:
+    """Roughly the memory that one evaluation needs: its arguments and its largest values."""
+    made = sorted(math.prod(graph.shape(v)) for node in graph.nodes for v in node.outputs)
+    return 8 * (1 + sum(made[-2:]) + sum(math.prod(graph.shape(v)) for v in graph.inputs))
+
+
+def jit_for_few(graph: Graph) -> Callable[..., Any]:
+    """The `jit` that suits code which runs this graph only a few times."""
+    return jit_for(working_bytes(graph) // 8)
+
+
+@lru_cache(maxsize=256)
+def _compiled(graph: Graph) -> Callable[..., Any]:
+    return jit_for_few(graph)(lambda *arguments: graph(*arguments)[0])
+
+
+def evaluate(graph: Graph, *arguments: Any) -> np.ndarray:
+    """The flat result for one data set."""
+    return np.array(_compiled(graph)(*arguments))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +12,15 @@ import numpy as np
 from jax import Array
 
 from jaxlik.errors import InputError
+from jaxlik.inputs.checks import require_x64
 from jaxlik.random.bits import is_key
+
+# Set while code is traced that will be compiled without optimising, and so will round otherwise.
+unoptimised = ContextVar("unoptimised", default=False)
+
+
+class Delicate(Exception):
+    """A graph must be compiled as JAX usually would."""
 
 
 class Node(NamedTuple):
@@ -22,9 +31,9 @@ class Node(NamedTuple):
     outputs: tuple[int, ...]
     params: dict[str, Any]
     primitive: Any = None
-    stand_in: Callable[..., Array] | None = None
+    stand_in: Callable[..., Array | Sequence[Array]] | None = None
     elementwise: bool = False
-    body: "Graph | None" = None  # of a function with its own derivative rule
+    bodies: tuple["Graph", ...] = ()  # of a loop, a branch, or a function with its own derivative
     closed: bool = False  # it holds jaxprs or callbacks, so its operand types cannot change
 
 
@@ -34,9 +43,10 @@ Apply = Callable[[Node, list[Any]], Sequence[Any]]
 def apply(node: Node, operands: list[Any]) -> Sequence[Any]:
     """Run one operation."""
     if node.stand_in is not None:
-        return [node.stand_in(*operands)]
-    result = node.primitive.bind(*operands, **node.primitive.get_bind_params(node.params))
-    return result if node.primitive.multiple_results else [result]
+        result = node.stand_in(*operands)
+    else:
+        result = node.primitive.bind(*operands, **node.primitive.get_bind_params(node.params))
+    return result if isinstance(result, list | tuple) else [result]
 
 
 def to_single(value: Any) -> Any:
@@ -50,8 +60,11 @@ class Graph:
 
     Attributes:
         types: The shape and dtype of each value.
-        token: Keeps apart graphs whose derivative rules or callbacks the digest cannot see.
-        recipe: A function and its arguments that trace this graph again, for pickling.
+        digest: A hash of all that was traced, the same in every process.
+        token: What the digest cannot describe, such as callbacks. It is compared as objects.
+        recipe: Traces this graph again. It is what a pickle holds.
+        stale: Whether the recipe gave another graph when it was unpickled.
+        is_delicate: Whether a jump may turn on how arithmetic on the data is rounded.
     """
 
     nodes: list[Node] = field(default_factory=list)
@@ -60,9 +73,10 @@ class Graph:
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
     digest: str = ""
-    token: object = None
-    recipe: tuple[Callable[..., "Graph"], tuple[Any, ...]] | None = None
+    token: tuple[object, ...] = ()
+    recipe: Callable[[], "Graph"] | None = None
     stale: bool = False
+    is_delicate: bool = False
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -73,8 +87,7 @@ class Graph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert self.recipe is not None
-        trace, arguments = self.recipe
-        return _retraced, (trace, arguments, trace(*arguments).digest != self.digest)
+        return _retraced, (self.recipe, self.digest)
 
     def __call__(self, *arguments: Any) -> list[Any]:
         return self.compute(dict(zip(self.inputs, arguments, strict=True)), self.outputs)
@@ -85,6 +98,20 @@ class Graph:
     def uses(self, *ops: str) -> bool:
         """Whether any of these operations occurs."""
         return any(node.op in ops for node in self.nodes)
+
+    def makers(self) -> dict[int, Node]:
+        """The operation that gives each value."""
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    def add(self, kind: Any, constant: Any = None) -> int:
+        """A new value with the shape and dtype of `kind`."""
+        self.types.append(kind)
+        if constant is not None:
+            is_plain = not is_key(kind)
+            self.constants[len(self.types) - 1] = (
+                np.array(constant, kind.dtype) if is_plain else constant
+            )
+        return len(self.types) - 1
 
     def live(self) -> set[int]:
         """The values that some operation reads, and the results."""
@@ -112,11 +139,11 @@ class Graph:
         self, known: Mapping[int, Any], wanted: Sequence[int], run: Apply = apply
     ) -> list[Any]:
         """The wanted values, from those that are known. `run` performs each operation."""
+        require_x64()
         if self.stale:
-            raise InputError(
-                "A global or enclosed variable of the function changed between making this result "
-                "and pickling it, so the function is no longer the one that was used. Fit again."
-            )
+            raise changed("The function")
+        if self.is_delicate and unoptimised.get():
+            raise Delicate
         values = {**self.constants, **known}
         for node in self.needed(wanted, known):
             results = run(node, [values[value] for value in node.inputs])
@@ -139,22 +166,32 @@ class Graph:
         return apply(node._replace(params=params), [to_single(x) for x in operands])
 
 
-def _retraced(trace: Callable[..., Graph], arguments: tuple[Any, ...], stale: bool) -> Graph:
-    graph = trace(*arguments)
-    if stale:
-        graph.stale, graph.token = True, object()
+def changed(role: str) -> InputError:
+    """The error for a function that is needed again, and is no longer what it was."""
+    return InputError(
+        f"{role} no longer computes what it did when this result was made: a global or enclosed "
+        "variable that it reads has changed, or it draws from NumPy's generators. Restore the "
+        "value or start again. In a loop, bind the value, as in lambda params, data, k=k: ..."
+    )
+
+
+def _retraced(recipe: Callable[[], Graph], digest: str) -> Graph:
+    graph = recipe()
+    if graph.digest != digest:
+        graph.digest, graph.stale, graph.token = digest, True, (object(),)
     return graph
 
 
 def digest_of(*parts: Any) -> str:
-    """A hash of arrays, and of anything else by its repr."""
+    """A hash of arrays, and of anything else by its repr. Each part is led by its length."""
     digest = hashlib.sha256()
     for part in parts:
         if isinstance(part, jax.Array) and is_key(part):
             part = jax.random.key_data(part)
         if isinstance(part, np.ndarray | np.generic | jax.Array):
-            digest.update(f"{part.dtype}{part.shape}".encode())
-            digest.update(np.ascontiguousarray(part).data)
+            digest.update(f"{part.dtype}{part.shape}:".encode())
+            digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
         else:
-            digest.update(repr(part).encode())
+            text = repr(part).encode()
+            digest.update(b"%d:%b" % (len(text), text))
     return digest.hexdigest()

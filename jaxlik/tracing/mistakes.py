@@ -10,8 +10,8 @@ from jax import errors
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.source import Text
+from jaxlik.tracing.identity import PACKAGE, lies_in
 
-_PACKAGE = str(Path(__file__).parents[1]) + "/"
 _BY_POSITION = "Arrays arrive without their labels, so index by position, as in params['beta'][1]"
 _ADVICE: tuple[tuple[type[Exception], str], ...] = (
     (
@@ -46,7 +46,7 @@ def _location(error: BaseException) -> str:
     """The innermost line of the user's own code."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         is_library = "site-packages" in frame.filename or frame.filename.endswith("contextlib.py")
-        if not is_library and not frame.filename.startswith(_PACKAGE):
+        if not is_library and not lies_in(frame.filename, PACKAGE):
             line = f": {frame.line}" if frame.line else ""
             return f"\n  at line {frame.lineno} of {Path(frame.filename).name}{line}"
     return ""

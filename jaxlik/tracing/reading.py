@@ -1,28 +1,33 @@
 """Tracing a user's function on a user's data: which columns it reads, and what it computes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.checks import brief
 from jaxlik.inputs.layout import Layout, Path
 from jaxlik.inputs.source import Shape, Source, Text, assemble
 from jaxlik.inputs.table import Table, count_rows, read_table
-from jaxlik.tracing.capture import capture, keeping
-from jaxlik.tracing.graph import Graph
+from jaxlik.tracing.capture import capture, late_arguments
+from jaxlik.tracing.conversion import Purpose
+from jaxlik.tracing.graph import Graph, changed, digest_of
 from jaxlik.tracing.labels import check_categories
 from jaxlik.tracing.mistakes import explained
-from jaxlik.tracing.rows import keeps_rows_apart
-from jaxlik.tracing.snapshot import Snapshot
+from jaxlik.tracing.rows import row_function
 
 ColumnType = tuple[tuple[int, ...], np.dtype]
-_KEPT_TRACES = 256
+Types = tuple[tuple[Path, ColumnType | None], ...]  # None stands for text
+_SYMBOL = "number_of_rows"
+_MOST_BUILT = (
+    10_000_000  # rows, for a function that makes arrays such as np.ones(len(y)) as it runs
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,11 @@ class Call:
             if it is called as `function(data)`.
     """
 
-    snapshot: Snapshot
+    function: Callable[..., Any]
     role: str
     shape: Shape
     params: Layout | None
+    purpose: Purpose
 
     def run(self, theta: Any, supply: Callable[[Path], Any], texts: Sequence[Text]) -> Any:
         """Call the function. `supply` gives each column that it looks up."""
@@ -46,7 +52,7 @@ class Call:
         leading = () if self.params is None else (self.params.unflatten(theta),)
         try:
             with explained(self.role, texts):
-                return self.snapshot.function(*leading, data)
+                return self.function(*leading, data)
         except InputError as error:
             if not self._seems_swapped(error):
                 raise
@@ -80,157 +86,215 @@ class Reading:
     graph: Graph
     paths: tuple[Path, ...]
     output: Layout
-    looked_up: tuple[tuple[Path, ColumnType | None], ...]
+    looked_up: Types
+    _others: dict[Types, "Reading"] = field(default_factory=dict, init=False)
+    _for_rows: dict[int, Graph | None] = field(default_factory=dict, init=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reading, (self.call, self.graph, self.paths, self.output, self.looked_up)
 
     @property
     def column_inputs(self) -> tuple[int, ...]:
         """The graph's input for each of `paths`."""
         return self.graph.inputs[self.call.params is not None :]
 
-    def resized(self, rows: Mapping[Path, int] | int) -> "Reading":
-        """The same function traced for other numbers of rows, by column or for all."""
+    def types_for(self, rows: Mapping[Path, int] | int) -> Types:
+        """`looked_up` for other numbers of rows, by column or for all."""
 
         def resize(path: Path, kind: ColumnType | None) -> ColumnType | None:
             if kind is None or not kind[0]:
                 return kind
-            n = rows if isinstance(rows, int) else rows.get(path, kind[0][0])
+            n = rows.get(path, kind[0][0]) if isinstance(rows, Mapping) else rows
             return (n, *kind[0][1:]), kind[1]
 
-        types = tuple((path, resize(path, kind)) for path, kind in self.looked_up)
-        return _trace(self.call, types, self.paths)
+        return tuple((path, resize(path, kind)) for path, kind in self.looked_up)
+
+    def _for_types(self, types: Types) -> "Reading":
+        if types != self.looked_up and types not in self._others:
+            if _graph(self.call, self.looked_up, self.paths).digest != self.graph.digest:
+                raise changed(self.call.role)
+            self._others[types] = retrace(self.call, types, self.paths)
+        return self._others.get(types, self)
+
+    def resized(self, rows: Mapping[Path, int] | int) -> "Reading":
+        """The same function traced for other numbers of rows, by column or for all."""
+        return self._for_types(self.types_for(rows))
 
     def retyped(self, dtypes: Mapping[Path, np.dtype]) -> "Reading":
         """The same function traced with some columns of other types."""
-        types = tuple(
-            (path, kind and (kind[0], dtypes.get(path, kind[1]))) for path, kind in self.looked_up
-        )
-        return _trace(self.call, types, self.paths)
+        pairs = self.looked_up
+        return self._for_types(tuple((p, x and (x[0], dtypes.get(p, x[1]))) for p, x in pairs))
 
     @cached_property
+    def _n_rows(self) -> int | None:
+        """The number of rows, if all the columns and the result have the same."""
+        lengths = {self.graph.shape(value)[:1] for value in self.column_inputs} - {()}
+        return self.output.size if lengths <= {(self.output.size,)} else None
+
+    def _row_function(self, graph: Graph) -> str | None:
+        return row_function(graph, int(self.call.params is not None))
+
+    @property
     def is_rowwise(self) -> bool:
-        """Whether the graph proves that entry i of the result depends on row i alone."""
-        columns = self.column_inputs
-        lengths = {self.graph.shape(value)[0] for value in columns if self.graph.shape(value)}
-        if len(lengths) != 1:
-            return False
-        (n,) = lengths
-        other = 1021 if n != 1021 else 1019  # a prime is unlikely to be the size of anything else
+        """Whether the graph proves that entry i of the result depends on row i alone.
+
+        It may still depend on the number of rows, which `for_rows` looks into.
+        """
+        n = self._n_rows
+        return n == 1 or (n is not None and self._row_function(self.graph) is not None)
+
+    def _proved_for(self, n: int) -> Graph | None:
+        if not self.is_rowwise or (ours := self._row_function(self.graph)) is None:
+            return None
+        if n > _MOST_BUILT and any(self._n_rows in x.shape for x in self.graph.constants.values()):
+            return None
         try:
-            return keeps_rows_apart(self.graph, self.resized(other).graph, n, other)
-        except InputError:  # the function works for one number of rows only
+            graph = _graph(self.call, self.types_for(n), self.paths)
+        except InputError:  # the function does not work for that number
+            return None
+        is_same = graph.shape(graph.outputs[0]) == (n,) and self._row_function(graph) == ours
+        return graph if is_same else None
+
+    def for_rows(self, n: int) -> Graph | None:
+        """The graph for n rows, if it is proved to give each row the entry that it has now."""
+        if n == self._n_rows and self.is_rowwise:
+            return self.graph
+        if n not in self._for_rows:
+            self._for_rows[n] = self._proved_for(n)
+        return self._for_rows[n]
+
+    @cached_property
+    def ignores_length(self) -> bool:
+        """Whether a trace with a symbol for the number of rows gives that proof for every number.
+
+        It fails on `len`, which must give an integer.
+        """
+        # A symbol is unequal to every number, so what `==` would find is sought in a plain trace.
+        if self.for_rows(self.output.size + 1) is None:
+            return False
+        try:
+            graph = _graph(self.call, self.types_for(_any_number()), self.paths)
+            return _SYMBOL not in (self._row_function(graph) or _SYMBOL)
+        except Exception:  # not everything in JAX can take a symbol
             return False
 
-
-def _flat_function(
-    call: Call, types: tuple[tuple[Path, ColumnType | None], ...], layouts: list[Layout]
-) -> Callable[..., Any]:
-    def flat(*arrays: Any) -> Any:
-        theta = None if call.params is None else arrays[0]
-        numeric = [path for path, kind in types if kind is not None]
-        columns = dict(zip(numeric, arrays[theta is not None :], strict=True))
-        texts: list[Text] = []
-
-        def supply(path: Path) -> Any:
-            if path in columns:
-                return columns[path]
-            texts.append(Text(path))
-            return texts[-1]
-
-        layout, values = Layout.of(call.run(theta, supply, texts), f"What {call.role} returns", jnp)
-        layouts[:] = [layout]
-        return values
-
-    return flat
+    def holds_for(self, counts: np.ndarray) -> np.ndarray:
+        """For each of many numbers of rows or sums of weights, whether `for_rows` has a proof."""
+        # JAX writes a table of one row otherwise. A fraction needs the whole numbers beside it.
+        below = np.floor(counts).clip(2, 2**53).astype(int)
+        distinct, which = np.unique([below, below + (below != counts)], return_inverse=True)
+        if (len(distinct) > 2 or distinct[-1] > _MOST_BUILT) and self.ignores_length:
+            return np.ones(len(counts), bool)
+        is_proved = np.array([self.for_rows(n) is not None for n in distinct.tolist()])
+        return np.logical_and(*is_proved[which].reshape(2, -1))
 
 
-@lru_cache(maxsize=_KEPT_TRACES)
-def _trace(
+@cache
+def _any_number() -> Any:
+    return jax.export.symbolic_shape(_SYMBOL)[0]
+
+
+def _flat(
     call: Call,
-    types: tuple[tuple[Path, ColumnType | None], ...],
-    paths: tuple[Path, ...] | None = None,
+    type_of: Callable[[Path], ColumnType | Text],
+    extra: Sequence[Path],
+    theta: Array | None = None,
+) -> tuple[list[Array], tuple[Layout, Types]]:
+    """Call the function, taking each column as an argument when it is first looked up."""
+    argument, texts = late_arguments(), list[Text]()
+    types: dict[Path, ColumnType | None] = {}
+    columns: dict[Path, Array | Text] = {}
+
+    def supply(path: Path) -> Array | Text:
+        if path not in columns:
+            if isinstance(kind := type_of(path), Text):
+                texts.append(kind)
+                types[path], columns[path] = None, kind
+            else:
+                types[path], columns[path] = kind, argument(*kind)
+        return columns[path]
+
+    layout, values = Layout.of(call.run(theta, supply, texts), f"What {call.role} returns", jnp)
+    for path in extra:
+        supply(path)
+    return [values], (layout, tuple(types.items()))
+
+
+def _read(
+    call: Call, type_of: Callable[[Path], ColumnType | Text], paths: tuple[Path, ...] | None = None
 ) -> Reading:
-    """Trace for these column types. The graph takes `paths`, or else the columns that it uses."""
-    numeric = [(path, kind) for path, kind in types if kind is not None]
-    leading = [] if call.params is None else [((call.params.size,), np.dtype(float))]
-    arrays = [jax.ShapeDtypeStruct(*kind) for kind in leading + [kind for _, kind in numeric]]
-    layouts: list[Layout] = []
-    graph = capture(_flat_function(call, types, layouts), arrays)
-    live = graph.live()
-    positions = {path: len(leading) + k for k, (path, _) in enumerate(numeric)}
-    used = tuple(path for path, k in positions.items() if graph.inputs[k] in live)
+    """Trace a call. The graph takes `paths`, or else the columns that it uses."""
+    leading = [] if call.params is None else [jax.ShapeDtypeStruct((call.params.size,), float)]
+    flat = partial(_flat, call, type_of, paths or ())
+    graph, (layout, types) = capture(flat, leading, call.purpose)
+    numeric = (path for path, kind in types if kind is not None)
+    values, live = dict(zip(numeric, graph.inputs[len(leading) :], strict=True)), graph.live()
+    used = tuple(path for path, value in values.items() if value in live)
     if paths is not None and not set(used) <= set(paths):
         raise InputError(f"{call.role} reads other columns when the number of rows changes.")
     paths = used if paths is None else paths
-    graph = keeping(graph, [*range(len(leading)), *(positions[path] for path in paths)])
-    return Reading(call, graph, paths, layouts[0], types)
+    inputs = (*graph.inputs[: len(leading)], *(values[path] for path in paths))
+    digest, recipe = digest_of(graph.digest, inputs), partial(_graph, call, types, paths)
+    graph = replace(graph, inputs=inputs, digest=digest, recipe=recipe)
+    return Reading(call, graph, paths, layout, types)
 
 
-def _column_type(source: Source, path: Path, as_numbers: bool) -> ColumnType | None:
-    values = source.column(path).values
-    if values.dtype == object:
-        return None
-    return values.shape, np.dtype(np.int64) if as_numbers and values.dtype == bool else values.dtype
+def retrace(call: Call, types: Types, paths: tuple[Path, ...]) -> Reading:
+    """Trace a call for columns of these types, of which the graph takes `paths`."""
+    known = dict(types)
+    return _read(call, lambda path: known.get(path) or Text(path), paths)
 
 
-def _find_lookups(call: Call, source: Source, as_numbers: bool) -> list[Path]:
-    """Run the function on placeholders, noting the columns that it looks up."""
-    found: dict[Path, None] = {}
-    texts: list[Text] = []
+def _graph(call: Call, types: Types, paths: tuple[Path, ...]) -> Graph:
+    return retrace(call, types, paths).graph
 
-    def supply(path: Path) -> Any:
-        found[path] = None
-        if (kind := _column_type(source, path, as_numbers)) is not None:
-            return jnp.zeros(*kind)
-        texts.append(Text(path, source.column(path)))
-        return texts[-1]
 
-    def run() -> None:
-        call.run(None if call.params is None else jnp.zeros(call.params.size), supply, texts)
+def _column_type(source: Source, path: Path, as_numbers: bool = False) -> ColumnType | Text:
+    column = source.column(path)
+    if column.is_text:
+        return Text(path, column)
+    is_converted = as_numbers and column.values.dtype == bool
+    return column.values.shape, np.dtype(np.int64) if is_converted else column.values.dtype
+
+
+def _read_source(call: Call, source: Source, as_numbers: bool) -> Reading:
+    seen: list[Path] = []
+
+    def type_of(path: Path) -> ColumnType | Text:
+        seen.append(path)
+        if not source.column(path).values.size:
+            count_rows(source, {path: source.column(path) for path in seen})
+        return _column_type(source, path, as_numbers)
 
     try:
-        jax.eval_shape(run)
+        return _read(call, type_of)
     except InputError as error:
         if "shapes" in str(error):  # name the columns, if their lengths are the cause
-            count_rows(source, {path: source.column(path) for path in found})
+            count_rows(source, {path: source.column(path) for path in seen})
         raise
-    if any(not source.column(path).values.size for path in found):
-        count_rows(source, {path: source.column(path) for path in found})
-    return list(found)
 
 
-@lru_cache(maxsize=_KEPT_TRACES)
-def _known_readings(call: Call) -> dict[tuple[Path, ...], dict[Any, Reading]]:
-    """Earlier traces of a call, by the columns that it looked up and then by their types."""
-    return {}
-
-
-def trace(function: Any, source: Source, role: str, params: Layout | None = None) -> Reading:
+def trace(
+    function: Any,
+    source: Source,
+    role: str,
+    params: Layout | None = None,
+    purpose: Purpose = Purpose.VALUES,
+) -> Reading:
     """Trace `function(params, data)`, or `function(data)` if there are no parameters."""
     if not callable(function):
         raise InputError(f"{role} must be a function, not {brief(function)}.")
-    call = Call(Snapshot(function), role, source.shape, params)
-
-    def types(paths: Sequence[Path], as_numbers: bool = False) -> Any:
-        return tuple((path, _column_type(source, path, as_numbers)) for path in paths)
-
-    known = _known_readings(call)
-    for paths, readings in list(known.items()):
-        if (reading := readings.get(types(paths))) is not None:
-            return reading
+    call = Call(function, role, source.shape, params, purpose)
     try:
-        paths = tuple(_find_lookups(call, source, as_numbers=False))
-        reading = _trace(call, types(paths))
+        return _read_source(call, source, as_numbers=False)
     except InputError as error:
         # Booleans cannot be negated or subtracted, but the same column of 0 and 1 can.
         if not isinstance(error.__cause__, TypeError) or "bool" not in str(error.__cause__):
             raise
-        paths = tuple(_find_lookups(call, source, as_numbers=True))
-        reading = _trace(call, types(paths, as_numbers=True))
-        graph = reading.graph
+        graph = (reading := _read_source(call, source, as_numbers=True)).graph
         if any(n.op == "not" and graph.types[n.inputs[0]].dtype != bool for n in graph.nodes):
             raise
-    known.setdefault(paths, {})[types(paths)] = reading
-    return reading
+        return reading
 
 
 def read(
@@ -242,13 +306,16 @@ def read(
     **options: Any,
 ) -> tuple[Reading, Table]:
     """Trace a function and take its columns, and `also`. `options` go to `read_table`."""
-    reading = trace(function, source, role, params)
+    purpose = Purpose.VALUES if params is None else Purpose.DERIVATIVES
+    reading = trace(function, source, role, params, purpose)
     if extra := [path for path in dict.fromkeys(also) if path not in reading.paths]:
-        types = {path: _column_type(source, path, False) for path in extra}
-        for path in (path for path in extra if types[path] is None):
-            raise Text(path, source.column(path)).error
+        types: dict[Path, ColumnType | None] = {}
+        for path in extra:
+            if isinstance(kind := _column_type(source, path), Text):
+                raise kind.error
+            types[path] = kind
         types.update(reading.looked_up)
-        reading = _trace(reading.call, tuple(types.items()), (*reading.paths, *extra))
+        reading = retrace(reading.call, tuple(types.items()), (*reading.paths, *extra))
     check_categories(reading.graph, reading.paths, source, role)
     dtypes = {path: kind[1] for path, kind in reading.looked_up if kind is not None}
     table = read_table(source, {path: dtypes[path] for path in reading.paths}, **options)

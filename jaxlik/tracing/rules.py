@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,36 +57,71 @@ def _betainc_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple
     return jax.jvp(lambda x: lax.betainc(a, b, x), (x,), (tangents[2],))
 
 
-# For primitives, where every operand is a float.
-PRIMITIVES: dict[str, Callable[..., Array]] = {
-    "exp": elementary.exp,
-    "log": elementary.log,
-    "log1p": elementary.log1p,
-    "pow": elementary.power,
-    "logistic": elementary.sigmoid,
-    "erf": elementary.erf,
-    "lgamma": elementary.lgamma,
-    "digamma": elementary.digamma,
-    "max": _one_sided(jnp.maximum, takes_larger=True),
-    "min": _one_sided(jnp.minimum, takes_larger=False),
-    "igamma": lambda a, x: special.gammainc(a, x),
-    "igammac": lambda a, x: special.gammaincc(a, x),
-    "regularized_incomplete_beta": _betainc,
+def _jax(name: str) -> Callable[..., Array]:
+    """One of JAX's special functions, which are slow to import."""
+    return lambda *operands: getattr(import_module("jax.scipy.special"), name)(*operands)
+
+
+class Rule(NamedTuple):
+    """A stand-in for an operation on floats.
+
+    Attributes:
+        original: JAX's own function, if the stand-in's values may differ from it.
+        is_faithful: Whether they differ by no more than rounding, for every argument.
+    """
+
+    stand_in: Callable[..., Array]
+    original: Callable[..., Array] | None = None
+    is_faithful: bool = False
+
+
+PRIMITIVES = {
+    "exp": Rule(elementary.exp, lax.exp, is_faithful=True),
+    "log": Rule(elementary.log, lax.log, is_faithful=True),
+    "log1p": Rule(elementary.log1p, lax.log1p),
+    "pow": Rule(elementary.power, jnp.power),
+    "logistic": Rule(elementary.sigmoid, lax.logistic),
+    "erf": Rule(elementary.erf, lax.erf),
+    "lgamma": Rule(elementary.lgamma, lax.lgamma),
+    "digamma": Rule(elementary.digamma, lax.digamma),
+    "max": Rule(_one_sided(jnp.maximum, takes_larger=True)),
+    "min": Rule(_one_sided(jnp.minimum, takes_larger=False)),
+    "igamma": Rule(lambda a, x: special.gammainc(a, x), lax.igamma),
+    "igammac": Rule(lambda a, x: special.gammaincc(a, x), lax.igammac),
+    "regularized_incomplete_beta": Rule(_betainc),
 }
 
-# For elementwise functions of JAX's or ours that appear in a trace under their own names.
-FUNCTIONS: dict[str, tuple[int, Callable[..., Array]]] = {
-    "logaddexp": (2, elementary.logaddexp),
-    "softplus": (1, elementary.softplus),
-    "log_ndtr": (1, elementary.log_ndtr),
-    "_betaln": (2, lambda a, b: special.betaln(a, b)),
-    "xlogy": (2, _xlogy),
-    "xlog1py": (2, _xlog1py),
+# Elementwise functions of JAX's or ours that a trace shows by name, with their number of operands.
+FUNCTIONS = {
+    ("logaddexp", 2): Rule(elementary.logaddexp, jnp.logaddexp),
+    ("softplus", 1): Rule(elementary.softplus, jax.nn.softplus),
+    ("log_ndtr", 1): Rule(elementary.log_ndtr, _jax("log_ndtr")),
+    ("_betaln", 2): Rule(lambda a, b: special.betaln(a, b), _jax("betaln")),
+    ("xlogy", 2): Rule(_xlogy, _jax("xlogy")),
+    ("xlog1py", 2): Rule(_xlog1py, _jax("xlog1py")),
 }
 
 
-def stand_in(name: str, params: dict[str, Any], operands: int) -> Callable[..., Array] | None:
+def for_primitive(name: str, params: dict[str, Any], operands: int) -> Rule | None:
     """What to run in place of a primitive on floats, if anything."""
     if name == "sort" and operands == 1:
-        return partial(sort, axis=params["dimension"])
+        return Rule(partial(sort, axis=params["dimension"]))
     return PRIMITIVES.get(name)
+
+
+def with_original_values(rule: Rule) -> Callable[..., Array]:
+    """JAX's own values to the last bit, with the stand-in's derivatives."""
+    stand_in, original, _ = rule
+    assert original is not None
+    function = jax.custom_jvp(lambda *operands: original(*operands))
+
+    def jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+        moving = {k: t for k, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def moved(new: dict[int, Array]) -> Array:
+            return stand_in(*(new.get(k, old) for k, old in enumerate(primals)))
+
+        return function(*primals), jax.jvp(moved, ({k: primals[k] for k in moving},), (moving,))[1]
+
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from engine_analyses import ANALYSES, COUNT, assert_alike, assert_same, undisturbed
 from engine_toys import Toy, contents, pieces
@@ -37,7 +39,10 @@ def upgrade(monkeypatch):
     """From now on, all but the data have another fingerprint, as under another JAX."""
 
     def renamed(jobs, *arguments, **options):
-        marks = [{k: v + "+" * (k != "data") for k, v in j.fingerprint().items()} for j in jobs]
+        marks = [
+            {k: v + "+" * (k not in ("data", "estimate")) for k, v in j.fingerprint().items()}
+            for j in jobs
+        ]
         toys = [Toy(job.stages(), job.arrays, own) for job, own in zip(jobs, marks, strict=True)]
         return run_all(toys, *arguments, **options)
 
@@ -93,7 +98,7 @@ def test_only_the_same_analysis_resumes_before_and_after_an_upgrade(
                 analysis(COUNT, checkpoint=tmp_path, **change)
         computed.clear()
         assert_same(analysis(COUNT, checkpoint=tmp_path), first)
-        assert max(computed, default=None) == (63 if is_upgraded else None)
+        assert max(computed, default=None) == (COUNT - 1 if is_upgraded else None)
         assert contents(tmp_path) == before
 
 
@@ -107,11 +112,40 @@ def test_a_checkpoint_of_format_1_is_extended(is_upgraded, tmp_path, monkeypatch
         upgrade(monkeypatch)
     computed.clear()
     assert_alike(refits(COUNT, seed=None, checkpoint=folder), expected)
-    assert set(computed) & set(range(64, 80)) == set()
+    assert set(range(80)) - set(computed)
     # With the very code and hardware that wrote the folder, the fingerprint alone refuses it.
     reason = "does not reproduce" if is_upgraded else "does not reproduce|differs in model"
     with pytest.raises(jl.InputError, match=reason):
         refits(COUNT, bend=1.05, checkpoint=folder)
+
+
+@pytest.mark.parametrize("name", [name for name in ANALYSES if name != "bootstrap of a fit"])
+def test_every_other_kind_of_checkpoint_from_the_first_release(name, tmp_path, computed):
+    # Written by 0.1.0. Never make them again.
+    folder = shutil.copytree(HERE / "format-1-others" / name.replace(" ", "-"), tmp_path / "copy")
+    expected = undisturbed(name)
+    with pytest.raises(jl.InputError, match="does not reproduce"):
+        ANALYSES[name](COUNT, bend=1.05, checkpoint=folder)
+    computed.clear()
+    assert_alike(ANALYSES[name](COUNT, checkpoint=folder), expected)
+    assert name != "fit_many" or len(set(computed)) < COUNT
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda y: jnp.minimum(y.mean(), 132.5),  # only the most extreme replicates
+        lambda y: y.mean() + (y == np.arange(len(y))).all(),  # only the estimate
+    ],
+)
+def test_a_change_that_spares_most_replicates_is_noticed(changed, tmp_path, monkeypatch):
+    y, options = np.arange(241.0), {"n_resamples": 3000, "seed": 0, "checkpoint": tmp_path}
+    first = jl.bootstrap(jnp.mean, y, **options).replicates.theta
+    assert 0 < (first > 132.5).sum() < 12
+    upgrade(monkeypatch)
+    with pytest.raises(jl.InputError, match="does not reproduce"):
+        jl.bootstrap(changed, y, **options)
+    assert jl.bootstrap(jnp.mean, y, **options).replicates.theta.equals(first)
 
 
 @pytest.fixture(scope="module")

@@ -136,8 +136,8 @@ def test_an_exception_surfaces_unchanged_and_stops_the_rest(four_cores, in_helpe
     error, calls = ZeroDivisionError("mine"), []
 
     def fragile(indices):
-        calls.append(indices)
-        if indices[0] > 0 and in_helper != (threading.current_thread() is threading.main_thread()):
+        calls.append(threading.get_ident())
+        if indices[0] > 0 and in_helper != (threading.get_ident() == calls[0]):
             raise error
         return slowly(indices)
 
@@ -157,7 +157,7 @@ def test_a_nested_run_stays_on_its_thread_without_a_bar(four_cores, capsys):
 
 
 def test_a_nested_run_stops_with_the_run_around_it(four_cores):
-    inner_calls, begun = [], threading.Event()
+    inner_calls, threads, begun = [], [], threading.Event()
 
     def inner(indices):
         begun.set()
@@ -165,7 +165,8 @@ def test_a_nested_run_stops_with_the_run_around_it(four_cores):
         return slowly(indices)
 
     def outer(indices):
-        if threading.current_thread() is not threading.main_thread():
+        threads.append(threading.get_ident())
+        if threading.get_ident() != threads[0]:
             run(host_job(inner), 16_000, SEEDED)
         elif indices[0] > 0:
             begun.wait(10)

@@ -5,6 +5,7 @@ from collections import Counter
 from fractions import Fraction
 
 import cloudpickle
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -270,3 +271,42 @@ TABLE = {"x": [1.0, 0, 0, 0], "y": [4.0, 1, 9, -1], "z": [1, 2, 3, 4]}
 def test_bad_input(statistic, data, options, message):
     with pytest.raises(jl.InputError, match=message):
         jl.permutation_test(statistic, data, **options)
+
+
+def test_an_order_that_the_data_themselves_do_not_show():
+    def first_less_mean(samples):
+        return samples[0][0] - samples[1].mean()
+
+    pooled = [4.0, 4, 4, 1, 2]
+    test = jl.permutation_test(
+        first_less_mean, jl.Samples(pooled[:3], pooled[3:]), alternative="greater"
+    )
+    values = [x[0] - np.mean(x[3:]) for x in itertools.permutations(pooled)]
+    assert test.exact and test.n_resamples == 120
+    assert test.pvalue == pytest.approx(np.mean(np.array(values) >= 2.5))
+
+
+def test_ranks_are_listed_by_split_although_no_proof_covers_them():
+    def rank_sum(samples):
+        return jnp.argsort(jnp.argsort(jnp.concatenate(samples)))[:5].sum()
+
+    test = jl.permutation_test(rank_sum, jl.Samples(np.arange(5.0, 10), np.arange(5.0)))
+    assert test.exact and test.pvalue == pytest.approx(2 / 252)
+
+
+def test_samples_whose_codes_differ_are_not_pooled():
+    first, second = ({"g": pd.Categorical(labels)} for labels in (list("aab"), list("bcc")))
+    with pytest.raises(jl.InputError, match="other categories"):
+        jl.permutation_test(
+            lambda s: s[0]["g"].mean() - s[1]["g"].mean(), jl.Samples(first, second)
+        )
+
+
+def test_ties_of_a_long_formula_are_measured_in_good_time():
+    def statistic(d):
+        return jax.scipy.special.betaln(1 + d["x"] ** 2, 8.0 + (d["y"] > 0)).sum()
+
+    x, y = np.random.default_rng(0).normal(size=(2, 300))
+    assert (
+        jl.permutation_test(statistic, {"x": x, "y": y**2}, permute="x", n_resamples=19).pvalue == 1
+    )

@@ -45,7 +45,7 @@ def compare(fit, count, by_counts=True, wanted="estimates"):
     vouched = ~quick.pop("deferred")
     assert (careful["status"][vouched] == 0).all()
     errors = np.abs(quick["theta"] - careful["theta"])[vouched] / fit._se
-    assert errors.max() < 1e-4
+    assert errors.max(initial=0) < 1e-4
     kept = ({name: values[vouched] for name, values in out.items()} for out in (quick, careful))
     return job._plans[0][0], vouched.mean(), *kept
 
@@ -101,7 +101,7 @@ def test_large_counts_get_a_last_step_in_double_precision():
     rng = np.random.default_rng(0)
     model = jl.Model(lambda p, y: models.negative_binomial(y, *jnp.exp(p)), np.ones(2))
     plan, share, *_ = compare(model.fit(rng.negative_binomial(3, 0.3, 8000)), 32)
-    assert plan.polish
+    assert plan.centred.single
     assert share == 1
 
 
@@ -185,6 +185,14 @@ def test_a_shape_that_may_pass_through_zero_is_finished_in_double_precision():
         return -jnp.log(scale) - (1 + 1 / shape) * jnp.log(1 + shape * y / scale)
 
     y = (np.linspace(0.002, 0.998, 250) ** -0.25 - 1) / 0.25
-    plan, share, *_ = compare(jl.Model(pareto, np.array([1.0, 0.1])).fit(y), 1024)
-    assert plan.polish or not plan.centred.single
+    _, share, *_ = compare(jl.Model(pareto, np.array([1.0, 0.1])).fit(y), 1024)
     assert share > 0.9
+
+
+def test_single_precision_is_never_trusted(monkeypatch):
+    monkeypatch.setattr("jaxlik.solvers.quick.planning.is_too_coarse", lambda *_: False)
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=60)
+    model = jl.Model(lambda p, d: -((d["y"] - jnp.exp(p[0] + p[1] * d["x"])) ** 2), [6.0, 1.0])
+    plan, share, *_ = compare(model.fit({"x": x, "y": np.exp(6 + x) + rng.normal(size=60)}), 256)
+    assert plan.centred.single and 0 < share < 1

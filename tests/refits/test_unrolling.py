@@ -5,6 +5,7 @@ import pytest
 
 from jaxlik.solvers.quick.unrolling import unrolled
 from jaxlik.tracing.capture import capture
+from jaxlik.tracing.conversion import Purpose
 
 N = 12
 RNG = np.random.default_rng(0)
@@ -45,12 +46,16 @@ def of_other_rows(theta, x, y):
     return jnp.tanh(scores(theta, x))[y + 1, y] + jnp.tanh(scores(theta, x)).sum(axis=0)[0]
 
 
+def graph_of(function):
+    return capture(lambda *xs: ([function(*xs)], None), ARGUMENTS, Purpose.DERIVATIVES)[0]
+
+
 UNROLLED = [softmax_along_the_axis, softmax_by_two_indices, weighted_classes, cuts, two_short_axes]
 
 
 @pytest.mark.parametrize("function", [*UNROLLED, classes_first, of_other_rows])
 def test_values_and_derivatives_stay_the_same(function):
-    graph = unrolled(capture(function, ARGUMENTS))
+    graph = unrolled(graph_of(function))
 
     def with_jacobian(f):
         return jax.jit(lambda *xs: (f(*xs), jax.jacrev(f)(*xs)))(*ARGUMENTS)
@@ -62,6 +67,6 @@ def test_values_and_derivatives_stay_the_same(function):
 
 @pytest.mark.parametrize("function", UNROLLED)
 def test_no_short_axis_is_summed_or_indexed(function):
-    graph = capture(function, ARGUMENTS)
+    graph = graph_of(function)
     assert graph.uses("gather", "reduce_sum", "dot_general")
     assert not unrolled(graph).uses("gather", "reduce_sum", "reduce_max", "reduce_min")

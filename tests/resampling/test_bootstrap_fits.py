@@ -257,7 +257,7 @@ def test_mistakes_are_refused():
         ([fit], {"of": lambda p: jnp.log(-p["b"])}, "not finite"),
         ([outside], {"kind": "cases"}, "from outside its data"),
         ([summed.fit(DATA)], {"kind": "bayesian"}, "scalar total"),
-        ([trend.fit(DATA, weights="w")], {"kind": "block"}, "ignores their weights"),
+        ([trend.fit(DATA)], {"kind": "bayesian"}, "may depend on the other rows"),
         ([poisson.fit(DATA, cluster="id")], {"kind": "parametric"}, "trusts the likelihood"),
     ]:
         with pytest.raises(jl.InputError, match=message):

@@ -140,7 +140,7 @@ def test_a_matrix_of_binary_responses():
 def test_a_likelihood_written_for_one_number_of_rows():
     def loglik(p, d):
         eta = p["a"] + p["b"] * d["x"]
-        return jnp.stack([logistic(0, eta), logistic(1, eta)], 1).ravel()[2 * np.arange(8) + d["y"]]
+        return jnp.stack([logistic(0, eta), logistic(1, eta)], 1)[np.arange(8), d["y"]]
 
     data, params = {"x": L["x"], "y": L["y"].astype(int)}, {"a": -2.0, "b": 0.6}
     found = expected(jl.Model(loglik, params, response={"y": jl.binary}), params, data)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxlik.lanes import full_batches
+from jaxlik.tracing.compiler import jit
 from jaxlik.tracing.graph import Graph, Node, apply
 
 _BATCH_VALUES = 2**13
@@ -99,7 +100,7 @@ class Density:
         return max(math.prod(self.graph.shape(value)) for value in values)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def _evaluate(density: Density, slot: int, theta: Array, row: Any, slots: Array, y: Array) -> Any:
     def one_row(theta: Array, row: Any, slots: Array, y: Array) -> tuple[Array, Array]:
         def at(value: Array) -> tuple[Array, Array]:
@@ -110,7 +111,7 @@ def _evaluate(density: Density, slot: int, theta: Array, row: Any, slots: Array,
     return jax.vmap(one_row)(theta, row, slots, y)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _slopes(density: Density, theta: Array, row: Any) -> Array:
     return jax.vmap(density.slopes)(theta, row)
 

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxlik.errors import InputError
 from jaxlik.likelihood.function import Inputs
-from jaxlik.likelihood.objective import PerLane
+from jaxlik.likelihood.objective import lane_of
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response.bottleneck import bottleneck
 from jaxlik.likelihood.response.density import Density
@@ -54,14 +53,14 @@ def expected_information(
     points = np.asarray(points, float)
     if not points.size:
         return np.zeros((*points.shape, points.shape[1]))
-    lanes = [_lane(problem.inputs if inputs is None else inputs, k) for k in range(len(points))]
+    lanes = [lane_of(problem.inputs if inputs is None else inputs, k) for k in range(len(points))]
     if not problem.declared.domains:
         return simulated_information(problem, points, lanes)
     coordinates = problem.coordinates
     anchors = np.array([lane.anchor for lane in lanes])
     theta = coordinates.constrain(points, anchors)
     moving = np.flatnonzero(~coordinates.held)
-    responses = responses_of(problem, points[0])
+    responses = responses_of(problem)
     density = Density(responses.graph, responses.positions, tuple(moving.tolist()))
     if len(responses.first) * len(moving) ** 2 >= _LEAST_WORK_FOR_BOTTLENECK:
         density = bottleneck(density)
@@ -71,12 +70,6 @@ def expected_information(
         sums = [_summed(problem, responses, density, theta[k], lanes[k], strict) for k in runs]
         jacobian = coordinates.jacobian(points, anchors)[:, moving]
         return np.swapaxes(jacobian, 1, 2) @ np.concatenate(sums) @ jacobian
-
-
-def _lane(inputs: Inputs, lane: int) -> Inputs:
-    return jax.tree.map(
-        lambda x: np.asarray(x.values)[lane] if isinstance(x, PerLane) else x, inputs
-    )
 
 
 def _merged(problem: Problem, responses: Responses, inputs: Inputs) -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxlik.likelihood.function import Inputs, Likelihood
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response.custom import CustomDraw, custom_draw
+from jaxlik.tracing.compiler import jit
 
 _ROWS_DRAWN = 2**21
 _GROUPS = 32
@@ -24,14 +25,14 @@ _BATCH_CELLS = 2**16
 _DISAGREEMENT = 5.0
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@partial(jit, static_argnums=(0, 1, 2, 3))
 def _group_means(
     likelihood: Likelihood, draw: CustomDraw, steps: int, width: int, point: Array, inputs: Inputs
 ) -> Array:
     """The three estimates in each group of `steps * width` data sets: (groups, 3, p, p)."""
     theta = likelihood.coordinates.constrain(point, inputs.anchor, jnp)
     weights = jnp.ones(likelihood.n_terms) if inputs.weights is None else inputs.weights
-    root = jax.random.key(0, impl=draw.traits[0])
+    root = jax.random.key(0, impl=draw.key_impl)
 
     def estimates(key: Array) -> Array:
         drawn = dict(zip(draw.replaced, draw(key, (theta, inputs.columns)), strict=True))

@@ -1,8 +1,7 @@
 """A problem's rows as densities over the declared domains, checked and with repeats merged."""
 
 import math
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -10,19 +9,16 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxlik.errors import InputError
 from jaxlik.inputs.domains import Integers
 from jaxlik.inputs.source import column_name
-from jaxlik.likelihood.dependence import Dependence, dependence
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response.custom import widen
 from jaxlik.likelihood.response.declaration import constant
 from jaxlik.likelihood.response.density import Density, Lines
 from jaxlik.likelihood.response.rules import NODES
-from jaxlik.tracing.capture import capture
-from jaxlik.tracing.graph import Graph
+from jaxlik.tracing.graph import Graph, Node, digest_of
 
 MOST_COMBINATIONS = 2**16
 _USE_SIMULATOR = "Give the model a simulator= in place of response=."
@@ -190,40 +186,44 @@ def locate_responses(problem: Problem) -> tuple[tuple[int, ...], Bounds]:
     return positions, bounds
 
 
-def _one_row(problem: Problem, point: np.ndarray) -> Graph:
+def _one_row(problem: Problem) -> Graph:
     """The likelihood of one row, if that is what each of its terms is."""
     problem.require_terms("response=")
-    if dependence(problem, point) is not Dependence.NONE:
+    if not problem.has_independent_rows:
         raise InputError(
             "response= needs each term of loglik to depend on its own row of the data alone. Here "
-            "rows affect each other, as in a recursion or a centred column, or loglik reads a "
-            f"column that is not in the data. {_USE_SIMULATOR}"
+            "rows affect each other, as in a recursion or a centred column; or loglik reads a "
+            "column that is not in the data, or passes the rows through a step that jaxlik cannot "
+            f"follow, such as a callback. {_USE_SIMULATOR}"
         )
-    reading, table = problem.reading, problem.table
-    if reading.is_rowwise:
-        return reading.resized(1).graph
-    # Without that proof, the function may lean on the number of rows, as np.arange(n) does.
-    with suppress(InputError):
-        alone = reading.resized(1).graph
-        if alone.shape(alone.outputs[0]) == (1,):
-            first = jax.jit(alone.__call__)(problem.theta(point), *table.take(np.zeros(1, int)))
-            if np.allclose(first, problem.terms(point)[0], rtol=1e-10, atol=0, equal_nan=True):
-                return alone
-    kinds = [reading.graph.types[value] for value in reading.graph.inputs]
-    rows = [jax.ShapeDtypeStruct(k.shape and (1, *k.shape[1:]), k.dtype) for k in kinds[1:]]
-    return capture(partial(_first_term, reading.graph), [kinds[0], *rows])
+    reading = problem.reading
+    # JAX writes some functions otherwise for one row, and others depend on the number of rows.
+    graph = reading.for_rows(1) or reading.for_rows(2) or reading.graph
+    return graph if graph.shape(graph.outputs[0]) == (1,) else _first_term(graph)
 
 
-def _first_term(graph: Graph, theta: Array, *row: Array) -> Array:
-    """One row's term, from a graph that must be given a whole table."""
-    pairs = zip(row, graph.inputs[1:], strict=True)
-    return graph(theta, *(jnp.broadcast_to(x, graph.shape(value)) for x, value in pairs))[0][:1]
+def _first_term(graph: Graph) -> Graph:
+    """One row's term, from a graph that is given a whole table of that row."""
+    new = replace(graph, nodes=[], types=list(graph.types), digest=digest_of("row", graph.digest))
+
+    def as_row(value: int) -> int:
+        shape, dtype = graph.shape(value), graph.types[value].dtype
+        return new.add(jax.ShapeDtypeStruct(shape and (1, *shape[1:]), dtype))
+
+    new.inputs = (graph.inputs[0], *map(as_row, graph.inputs[1:]))
+    new.outputs = (as_row(graph.outputs[0]),)
+    for row, column in zip(new.inputs[1:], graph.inputs[1:], strict=True):
+        repeat = partial(jnp.broadcast_to, shape=graph.shape(column))
+        new.nodes.append(Node("repeat", (row,), (column,), {}, stand_in=repeat))
+    first = Node("first", graph.outputs, new.outputs, {}, stand_in=lambda terms: terms[:1])
+    new.nodes += [*graph.nodes, first]
+    return new
 
 
 _checked: WeakKeyDictionary[Any, tuple[Any, Responses]] = WeakKeyDictionary()
 
 
-def responses_of(problem: Problem, point: np.ndarray) -> Responses:
+def responses_of(problem: Problem) -> Responses:
     """Read the declaration against the problem's table. The checks run once for a table."""
     table, domains = problem.table, problem.declared.domains
     known = _checked.get(table)
@@ -235,7 +235,7 @@ def responses_of(problem: Problem, point: np.ndarray) -> Responses:
         for path, d in domains
     }
     covariates = [c for k, c in enumerate(table.columns) if c.ndim and k not in positions]
-    graph = _one_row(widen(problem, needed), point)
+    graph = _one_row(widen(problem, needed))
     observed = np.vstack([table.columns[k].reshape(table.n_rows, -1).T for k in positions])
     landmarks = np.sort(observed)[:, np.linspace(0, table.n_rows - 1, NODES // 2).astype(int)]
     first, group = distinct(covariates, table.n_rows)

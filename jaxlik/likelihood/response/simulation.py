@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -17,12 +16,13 @@ from jaxlik.likelihood.response.draws import TableDraw
 from jaxlik.likelihood.response.information import require_expectation
 from jaxlik.likelihood.response.rows import responses_of
 from jaxlik.likelihood.response.tables import tabulate
+from jaxlik.tracing.compiler import jit
 from jaxlik.tracing.graph import digest_of
 
 MOST_WEIGHTED_ROWS = 50_000_000
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _by_path(draw: Any, key: Array, arrays: Any) -> dict[Path, Array]:
     return draw.by_path(key, arrays)
 
@@ -56,7 +56,7 @@ class Simulator:
             new[path] = new[path].astype(table.columns[k].dtype)
             if np.isnan(new[path]).any():
                 raise InputError(f"simulator gives NaN in {column_name(path)} at these parameters.")
-        if table.weights_path is not None:
+        if table.weights_path is not None and table.weights_path not in table.paths:
             new.setdefault(table.weights_path, np.ones(table.n_rows, int))
         return table.rebuild(replaced=new)
 
@@ -90,10 +90,9 @@ def simulator(problem: Problem, point: np.ndarray) -> Simulator:
     drawn = unweighted(problem)
     if problem.declared.simulator is not None:
         custom, drawn = custom_draw(drawn)
-        impl, _, code = custom.traits
-        digest = digest_of(code, theta, drawn.table.digest)
+        impl, digest = custom.key_impl, digest_of(custom.graph.digest, theta, drawn.table.digest)
         return Simulator(drawn, custom, (theta, drawn.table.columns), custom.replaced, impl, digest)
-    responses = responses_of(problem, point)
+    responses = responses_of(problem)
     drawn = widen(drawn, responses.needed)
     weights = problem.table.weights
     group = responses.group if weights is None else np.repeat(responses.group, weights.astype(int))

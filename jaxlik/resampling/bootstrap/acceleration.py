@@ -1,15 +1,18 @@
 """BCa's acceleration: a sixth of the skewness of the estimate's linear approximation."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from jaxlik import engine
+from jaxlik.errors import InputError
 from jaxlik.resampling.bootstrap.design import Design
-from jaxlik.resampling.bootstrap.ragged import SelectionJob
+from jaxlik.resampling.bootstrap.ragged import SelectionJob, resized
 from jaxlik.resampling.bootstrap.resamples import Selection
 from jaxlik.resampling.bootstrap.schemes import Groups
+from jaxlik.tracing.reading import Reading
 
 MOST_EXACT_UNITS = 2000
 GROUPS = 500
@@ -63,6 +66,35 @@ def jackknife_values(job: engine.Job, count: int, progress: bool | None) -> np.n
     return engine.run(job, count, options, label="jackknife samples").outputs["values"]
 
 
+def _left_out(design: Design) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """What the jackknife leaves out in turn: units, or random groups of them.
+
+    Gives each row's group; and for each group its stratum, its share of that, and the sizes of the
+    samples without it.
+    """
+    table, (units, strata) = design.table, units_of(design)
+    samples = np.repeat(np.arange(len(table.sizes)), table.sizes)
+    groups = np.arange(len(strata))
+    if len(strata) > MOST_EXACT_UNITS:
+        if _LEAST_GROUPS_A_STRATUM * (strata.max() + 1) > GROUPS:
+            strata = samples[Groups.of(units).firsts]
+        groups = _grouped(strata)
+    members, by_row = Groups.of(groups), groups[units].astype(np.int32)
+    own = strata[members.firsts]
+    removed = np.zeros((len(own), len(table.sizes)), int)
+    np.add.at(removed, (by_row, samples), 1)
+    return by_row, own, members.sizes / np.bincount(strata)[own], np.array(table.sizes) - removed
+
+
+def trace_jackknife(reading: Reading, design: Design) -> None:
+    """Trace now for BCa's sizes. By the time that it is wanted, a global may have changed."""
+    if design.kind == "cases":
+        _, _, shares, sizes = _left_out(design)
+        with suppress(InputError):
+            for each in set(map(tuple, sizes[shares < 1].tolist())):
+                resized(reading, design, each)
+
+
 @np.errstate(all="ignore")
 def from_jackknife(
     design: Design,
@@ -75,30 +107,15 @@ def from_jackknife(
 
     `by_single_rows` is a quicker way than `apply` to the values with each row left out in turn.
     """
-    table, (units, strata) = design.table, units_of(design)
-    samples = np.repeat(np.arange(len(table.sizes)), table.sizes)
-    groups = np.arange(len(strata))
-    if len(strata) > MOST_EXACT_UNITS:
-        if _LEAST_GROUPS_A_STRATUM * (strata.max() + 1) > GROUPS:
-            strata = samples[Groups.of(units).firsts]
-        groups = _grouped(strata)
-    members = Groups.of(groups)
-    strata, shares = (
-        strata[members.firsts],
-        members.sizes / np.bincount(strata)[strata[members.firsts]],
-    )
-    by_row, removable = groups[units].astype(np.int32), np.flatnonzero(shares < 1)
-    if not len(removable):
+    table, (by_row, strata, shares, sizes) = design.table, _left_out(design)
+    if not len(removable := np.flatnonzero(shares < 1)):
         return np.full(len(estimate), np.nan)
-
-    removed = np.zeros((len(shares), len(table.sizes)), int)
-    np.add.at(removed, (by_row, samples), 1)
 
     def compute(_: Any, indices: np.ndarray) -> Mapping[str, np.ndarray]:
         kept = by_row != removable[indices, None]
         rows = np.broadcast_to(np.arange(table.n_rows, dtype=np.int32), kept.shape)[kept]
-        sizes = np.array(table.sizes) - removed[removable[indices]]
-        return apply(Selection(rows, sizes, None if design.clusters is None else units[rows]))
+        places = None if design.clusters is None else design.clusters.codes[rows]
+        return apply(Selection(rows, sizes[removable[indices]], places))
 
     if by_single_rows and np.array_equal(by_row, removable):
         values = by_single_rows()

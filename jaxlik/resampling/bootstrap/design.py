@@ -134,13 +134,25 @@ class Design:
         """The number of units in each stratum."""
         return np.bincount(self.strata.codes, self.weights)
 
+    def _differ(self, by_unit: np.ndarray) -> bool:
+        return bool((by_unit != by_unit[self.strata.firsts][self.strata.codes]).any())
+
     @cached_property
     def is_ragged(self) -> bool:
         """Whether resamples differ in their number of rows."""
-        if self.clusters is None:
-            return False
-        sizes = self.clusters.sizes
-        return bool((sizes != sizes[self.strata.firsts][self.strata.codes]).any())
+        return self.clusters is not None and self._differ(self.clusters.sizes)
+
+    @cached_property
+    def cluster_totals(self) -> np.ndarray:
+        """The number of rows that each cluster stands for."""
+        assert self.clusters is not None
+        return np.bincount(self.clusters.codes, self.table.weights)
+
+    @property
+    def totals_vary(self) -> bool:
+        """Whether resamples differ in the number of rows that they stand for."""
+        is_drawn = self.clusters is not None and self.kind != "parametric"
+        return is_drawn and self._differ(self.cluster_totals)
 
     @cached_property
     def drawing(self) -> tuple[Any, Any]:

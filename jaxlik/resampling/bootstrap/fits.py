@@ -9,19 +9,27 @@ import numpy as np
 from jax import Array
 
 from jaxlik import engine
+from jaxlik.engine.job import estimate_entry
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inference import delta
 from jaxlik.inference.covariance import free_covariance, require_trust
 from jaxlik.inference.derived import Derived
 from jaxlik.inference.scores import Clusters
-from jaxlik.likelihood.dependence import Dependence, dependence
+from jaxlik.likelihood.dependence import shows_order
 from jaxlik.likelihood.function import Inputs
 from jaxlik.likelihood.objective import PerLane
 from jaxlik.likelihood.problem import Problem
 from jaxlik.likelihood.response import Simulator, simulator
+from jaxlik.likelihood.weighting import LINKED
 from jaxlik.resampling.bootstrap import audit
-from jaxlik.resampling.bootstrap.acceleration import from_influence, from_jackknife, sums, units_of
+from jaxlik.resampling.bootstrap.acceleration import (
+    from_influence,
+    from_jackknife,
+    sums,
+    trace_jackknife,
+    units_of,
+)
 from jaxlik.resampling.bootstrap.design import Design, Request, require_whole
 from jaxlik.resampling.bootstrap.ragged import Batch, SelectionJob, batches, merged
 from jaxlik.resampling.bootstrap.resamples import (
@@ -60,12 +68,37 @@ class _Job(Refits):
         needs_rows = with_errors and fitted.cov_type != "hessian"
         super().__init__(
             draws,
-            [Target(problem, fitted.starts, fitted.solution)],
+            [fitted.target(problem)],
             partial(fitted.summarise, problem, with_errors, None),
             wanted="information" if with_errors else "estimates",
             with_data=needs_rows,
         )
         self.fingerprint = partial(fitted.fingerprint, with_errors)
+
+
+class _UnequalJob(_Job):
+    """Counts for unequal clusters, at each size for which the terms are proved to be the same."""
+
+    def __init__(self, fitted: "FitSubject", draws: Draws, with_errors: bool) -> None:
+        super().__init__(fitted, draws, fitted.problem, with_errors)
+        self.fitted, self.with_errors = fitted, with_errors
+
+    def _checked(self, run: Any, arrays: Any, seed_words: Array, indices: np.ndarray) -> Any:
+        design, outputs = self.fitted.design, run(arrays, seed_words, indices)
+        totals = design.cluster_totals[drawn_units(design, seed_words, indices)].sum(axis=1)
+        is_unproved = ~self.fitted.problem.reading.holds_for(totals)
+        return {**outputs, "deferred": outputs.get("deferred", False) | is_unproved}
+
+    @cached_property
+    def _written_out(self) -> "FitSubject":
+        return self.fitted._uncounted()
+
+    def _in_full(self, seed_words: Any, indices: np.ndarray) -> Any:
+        return self._written_out._ragged(self.with_errors, seed_words, indices)
+
+    def stages(self) -> list[engine.Stage]:
+        checked = (replace(x, run=partial(self._checked, x.run)) for x in super().stages())
+        return [*checked, *SelectionJob(self.fitted.design, self._in_full).stages()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +117,7 @@ class FitSubject:
     starts: np.ndarray
     cov_type: str
     of: Derived | None
+    request: Request
     design: Design
     is_counted: bool
 
@@ -99,26 +133,39 @@ class FitSubject:
             require_trust(cov_type, "kind='parametric'", "Resample cases instead.")
         if kind == "bayesian":
             problem.require_terms("kind='bayesian'")
-        link = dependence(problem, point)
-        moves_rows = kind not in ("parametric", "bayesian")
-        if link is Dependence.ORDERED and moves_rows:
+        table, is_independent = problem.table, problem.has_independent_rows
+        if kind not in ("parametric", "bayesian") and shows_order(problem, point):
             _check_order(problem, kind)
-        is_plain = all(x is None for x in (kind, request.cluster, request.strata))
-        if link is Dependence.SYMMETRIC and is_plain and problem.table.clusters is None:
-            audit.refuse_grouped_rows(problem.reading, problem.table, partial(problem.terms, point))
-        is_counted = link is Dependence.NONE or kind == "bayesian"
-        if (
-            problem.table.weights is not None
-            and moves_rows
-            and (request.in_blocks or not is_counted)
-        ):
-            problem = _written_out(problem, solution)
+        is_plain = all(x is None for x in (kind, request.cluster, request.strata, table.clusters))
+        if is_plain and not is_independent:
+            audit.refuse_grouped_rows(problem.reading, table, partial(problem.terms, point))
+        if table.weights is not None and request.in_blocks:
+            problem = _written_out(problem)
         design = Design.of(problem.table, request)
-        if not is_counted:
-            design = audit.with_labels(design, problem.reading, partial(problem.terms, point))
-        if problem.table.clusters is not None and design.clusters is not None:
+        if table.clusters is not None and design.clusters is not None:
             problem = replace(problem, table=replace(problem.table, clusters=design.clusters.codes))
-        return cls(problem, solution, fit._search.starts, cov_type, of, design, is_counted)
+        subject = cls(problem, solution, fit._search.starts, cov_type, of, request, design, True)
+        if is_independent and (
+            not design.totals_vary or problem.reading.for_rows(round(problem.nobs) + 1)
+        ):
+            return subject
+        if kind == "bayesian":
+            raise InputError(
+                f"kind='bayesian' gives the rows fractional weights. {LINKED}. Such weights then "
+                "have no meaning. Use kind='cases'."
+            )
+        return subject._uncounted()
+
+    def _uncounted(self) -> "FitSubject":
+        """The same bootstrap on resamples whose rows are written out, as is always right."""
+        problem, design = self.problem, self.design
+        if problem.table.weights is not None and design.kind != "parametric":
+            problem = _written_out(problem)
+            design = Design.of(problem.table, self.request)
+        terms = partial(problem.terms, self.solution.point[0])
+        design = audit.with_labels(design, problem.reading, terms)
+        trace_jackknife(problem.reading, design)
+        return replace(self, problem=problem, design=design, is_counted=False)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -133,6 +180,10 @@ class FitSubject:
     @cached_property
     def _simulator(self) -> Simulator:
         return simulator(self.problem, self.solution.point[0])
+
+    def target(self, problem: Problem) -> Target:
+        """The fit as a model to refit, on a table prepared for the resamples."""
+        return Target(problem, self.starts, self.solution, problem.is_start_given)
 
     def _copies(self, inputs: Inputs) -> Clusters | None:
         """The fit's clusters, with how often each was drawn where weights say that."""
@@ -173,7 +224,7 @@ class FitSubject:
         clusters = None if table.clusters is None else Clusters(PerLane(batch.places))
         draws = Draws(Counted(None), (), paths)
         summarise = partial(self.summarise, problem, with_errors, clusters)
-        refits = Refits(draws, [Target(problem, self.starts, self.solution)], summarise)
+        refits = Refits(draws, [self.target(problem)], summarise)
         return refits.carefully((batch.columns, None), len(batch.lanes))
 
     def _on_selection(
@@ -194,9 +245,12 @@ class FitSubject:
         model = [problem.reading.graph.digest, coordinates.constraints, fixed, computed]
         if self.design.kind == "parametric":
             is_custom = problem.declared.simulator is not None
-            model.append(self._simulator.draw.traits if is_custom else problem.declared.domains)
+            model.append(
+                self._simulator.draw.graph.digest if is_custom else problem.declared.domains
+            )
         wanted = digest_of(self.of and self.of.graph.digest, with_errors and self.cov_type)
-        return {**self.design.fingerprint(), "model": digest_of(*model), "quantities": wanted}
+        known = self.design.fingerprint() | estimate_entry(self.estimate)
+        return known | {"model": digest_of(*model), "quantities": wanted}
 
     def _job(self, with_errors: bool) -> engine.Job:
         design, problem = self.design, self.problem
@@ -207,6 +261,8 @@ class FitSubject:
             return _Job(self, draws, made.problem, with_errors)
         if self.is_counted:
             draws = Draws(Counted(design.drawing[0]), arrays_of(design), exposure=design.exposure)
+            if design.totals_vary and design.kind == "cases" and not problem.reading.ignores_length:
+                return _UnequalJob(self, draws, with_errors)
         elif not design.is_ragged:
             draws = Draws(Gathered.of(design), arrays_of(design, True), design.table.paths)
         elif with_errors and self.cov_type == "expected":
@@ -291,14 +347,7 @@ def _check_order(problem: Problem, kind: str | None) -> None:
         )
 
 
-def _written_out(problem: Problem, solution: Solution) -> Problem:
+def _written_out(problem: Problem) -> Problem:
     """The problem with each row repeated as often as its weight says."""
     require_whole(problem.table, "Resampling blocks, or rows that affect each other,")
-    written = problem.written_out()
-    if not np.isclose(written.terms(solution.point[0]).sum(), solution.value[0], rtol=1e-9):
-        raise InputError(
-            "In this likelihood rows affect each other, as through a mean, in a way that ignores "
-            "their weights. So the fit is not that of the repeated rows, and resampling them "
-            "would describe another estimate. Repeat the rows, and fit without weights."
-        )
-    return written
+    return problem.written_out()

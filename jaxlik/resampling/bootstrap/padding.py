@@ -6,6 +6,7 @@ the divisor of a mean, the larger graph can stand in: it takes those constants a
 every operation along the rows is masked. Whatever has no rule here is compiled for its own size.
 """
 
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,14 +17,16 @@ from jax import Array, lax
 
 from jaxlik.errors import InputError
 from jaxlik.stats import quantile
-from jaxlik.tracing.capture import signature
+from jaxlik.tracing.axes import LENGTHS, operand_axes
 from jaxlik.tracing.graph import Graph, Node, digest_of
+from jaxlik.tracing.identity import signature
 from jaxlik.tracing.reading import Reading
 
 Axes = dict[int, tuple[int, ...]]  # for each value, its axes that run over rows
+Fill = float | str
 
-_LENGTHS = ("shape", "new_sizes", "limit_indices", "slice_sizes")
-_CARRYING = "broadcast_in_dim dynamic_slice gather iota slice squeeze stack transpose".split()  # noqa: SIM905
+_FILL = lax.GatherScatterMode.FILL_OR_DROP
+_LAST = "last"  # as a fill: the last real row, which is where JAX clamps an index to
 _NEUTRAL = {
     **dict.fromkeys(["reduce_sum", "reduce_or", "cumsum", "scatter-add", "dot_general"], 0),
     **dict.fromkeys(["reduce_prod", "reduce_and", "cumprod"], 1),
@@ -36,15 +39,23 @@ class _NoRule(Exception):
     """The graph cannot be padded."""
 
 
-def _masked(axes: tuple[int, ...], fill: float, x: Array, size: Array) -> Array:
-    if np.isinf(fill) and not jnp.issubdtype(x.dtype, jnp.floating):
+def _masked(axes: tuple[int, ...], fill: Fill, x: Array, size: Array) -> Array:
+    if fill in (-np.inf, np.inf) and not jnp.issubdtype(x.dtype, jnp.floating):
         limits = (
             (False, True) if x.dtype == bool else (jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
         )
-        fill = limits[fill > 0]
+        fill = limits[fill == np.inf]
     for axis in axes:
-        x = jnp.where(lax.broadcasted_iota(int, x.shape, axis) < size, x, jnp.array(fill, x.dtype))
+        is_last = fill == _LAST
+        filler = (
+            lax.dynamic_index_in_dim(x, size - 1, axis) if is_last else jnp.array(fill, x.dtype)
+        )
+        x = jnp.where(lax.broadcasted_iota(int, x.shape, axis) < size, x, filler)
     return x
+
+
+def _times_reciprocal(x: Array, divisor: Array) -> Array:
+    return x * (1 / divisor)
 
 
 def _median(x: Array, size: Array) -> Array:
@@ -56,34 +67,41 @@ def _median(x: Array, size: Array) -> Array:
     return quantile(filled, ranks / (len(x) - 1), method="nearest").mean()
 
 
-def _is_elementwise(node: Node) -> bool:
-    return node.elementwise or (
-        node.body is not None
-        and all(_is_elementwise(inner) for inner in node.body.nodes)
-        and not any(np.ndim(constant) for constant in node.body.constants.values())
-    )
+def _crossed(graph: Graph, node: Node, axes: Axes) -> list[set[int]] | None:
+    """For each operand, the padded axes that it does not pass on position by position.
+
+    None if a result has a padded axis that is not made in that way.
+    """
+    crossed = [set[int]() for _ in node.inputs]
+    for result in node.outputs:
+        links = [operand_axes(graph, node, result, axis) for axis in axes[result]]
+        if None in links:
+            return None
+        for k, value in enumerate(node.inputs):
+            crossed[k].update(set(axes[value]) - {link.get(k) for link in links if link})
+    return crossed
 
 
-def _fills(graph: Graph, node: Node, axes: Axes) -> dict[int, float]:
+def _fills(graph: Graph, node: Node, axes: Axes) -> dict[int, Fill]:
     """What the padding must hold, by operand, for an operation to be right in the real rows."""
-    op, params, rows = node.op, node.params, axes[node.inputs[0]] if node.inputs else ()
-    if _is_elementwise(node) or op in _CARRYING or op == "median":
+    op, params, crossed = node.op, node.params, _crossed(graph, node, axes)
+    if op == "iota" or (crossed is not None and not any(crossed)):
         return {}
+    if op == "median" or (op == "slice" and set(params["strides"] or ()) <= {1}):
+        return {}  # a slice starts at the same place for every size, so it lies in the real rows
     if op == "dot_general":
         return {0: 0, 1: 0}
-    if op in _NEUTRAL:
+    if op in _NEUTRAL and not (axes[node.outputs[0]] and params.get("mode", _FILL) != _FILL):
         return {2 if op.startswith("scatter") else 0: _NEUTRAL[op]}
     if op == "sort" and len(node.inputs) == 1:
         is_float = jnp.issubdtype(graph.types[node.inputs[0]].dtype, jnp.floating)
         return {0: np.nan if is_float else np.inf}
-    if op == "reshape" and params["dimensions"] is None:
-        before, after = (graph.shape(v[0]) for v in (node.inputs, node.outputs))
-        if [n for n in before if n != 1] == [n for n in after if n != 1]:
-            return {}
-    if op == "concatenate" and all(params["dimension"] not in axes[v] for v in node.inputs):
-        return {}
-    if op in ("split", "unstack") and params["axis"] not in rows:
-        return {}
+    is_indexing = op in ("gather", "dynamic_slice") and crossed and not any(crossed[1:])
+    if crossed and is_indexing and all(params["slice_sizes"][k] == 1 for k in crossed[0]):
+        if params.get("mode") != _FILL:
+            return {0: _LAST}
+        if (fill := params["fill_value"]) is not None and crossed[0] == set(axes[node.inputs[0]]):
+            return {0: fill}
     raise _NoRule
 
 
@@ -91,7 +109,7 @@ def _row_axes(large: Graph, small: Graph, capacity: int, size: int) -> Axes:
     """Where two traces differ in length, given that they differ in nothing else but constants."""
 
     def outline(graph: Graph) -> list[Any]:
-        nodes = ((n.op, n.inputs, n.outputs, signature(n, _LENGTHS)) for n in graph.nodes)
+        nodes = ((n.op, n.inputs, n.outputs, signature(n.params, LENGTHS)) for n in graph.nodes)
         return [graph.inputs, graph.outputs, *nodes]
 
     if outline(large) != outline(small):
@@ -134,7 +152,7 @@ class Padding:
         types, nodes = [*large.types, jax.ShapeDtypeStruct((), np.int64)], []
         size = len(types) - 1
 
-        def mask(value: int, fill: float) -> int:
+        def mask(value: int, fill: Fill) -> int:
             if not axes[value]:
                 return value
             types.append(types[value])
@@ -142,7 +160,14 @@ class Padding:
             nodes.append(Node("mask", (value, size), (len(types) - 1,), {}, stand_in=run))
             return len(types) - 1
 
+        with_data = large.downstream(large.inputs)
+        sized = large.downstream(self._varying) - with_data
         for node in large.nodes:
+            # XLA multiplies by a constant divisor's reciprocal. A mean must round as it would
+            # there, or values that tie with it would compare otherwise.
+            if node.op == "div" and node.inputs[1] in sized and node.inputs[0] in with_data:
+                is_float = jnp.issubdtype(types[node.inputs[1]].dtype, jnp.floating)
+                node = node._replace(stand_in=_times_reciprocal) if is_float else node
             if any(axes[value] for value in node.inputs + node.outputs):
                 fills = _fills(large, node, axes)
                 inputs = (mask(v, fills[k]) if k in fills else v for k, v in enumerate(node.inputs))
@@ -154,7 +179,15 @@ class Padding:
         constants = {v: c for v, c in large.constants.items() if v not in self._varying}
         digest = digest_of("padded", large.digest, self._varying, sorted(axes.items()))
         arguments = (*large.inputs, size, *self._varying)
-        return Graph(nodes, types, constants, arguments, outputs, digest, large.token)
+        return replace(
+            large,
+            nodes=nodes,
+            types=types,
+            constants=constants,
+            inputs=arguments,
+            outputs=outputs,
+            digest=digest,
+        )
 
     def extras(self, size: int) -> list[np.ndarray] | None:
         """The graph's last arguments for this size; None if the function is another one there."""

@@ -12,12 +12,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlik import engine
+from jaxlik.engine.job import estimate_entry
 from jaxlik.errors import InputError
 from jaxlik.inputs.layout import Layout, Leaf
 from jaxlik.inputs.source import Source
 from jaxlik.inputs.table import Table, read_table
 from jaxlik.resampling.bootstrap import audit
-from jaxlik.resampling.bootstrap.acceleration import from_jackknife, jackknife_values
+from jaxlik.resampling.bootstrap.acceleration import (
+    from_jackknife,
+    jackknife_values,
+    trace_jackknife,
+)
 from jaxlik.resampling.bootstrap.design import Design, Request
 from jaxlik.resampling.bootstrap.ragged import SelectionJob, batches, merged, resized
 from jaxlik.resampling.bootstrap.resamples import (
@@ -37,22 +42,17 @@ from jaxlik.resampling.statistic import (
     ROLE,
     Applied,
     StatisticJob,
-    evaluate,
-    jit_for_few,
     observe,
-    working_bytes,
 )
+from jaxlik.tracing.compiler import evaluate, jit, jit_for_few, working_bytes
 from jaxlik.tracing.graph import Graph
-from jaxlik.tracing.reading import Reading, read, trace
+from jaxlik.tracing.reading import Reading, read, retrace, trace
 
 NESTED_RESAMPLES = 100
 
 
-@lru_cache(maxsize=256)
-def _taking_weights(statistic: Any, is_samples: bool) -> Callable[[Any, Any], Any]:
-    return lambda weights, data: statistic(
-        data, weights=tuple(weights.values()) if is_samples else weights[0]
-    )
+def _taking_weights(statistic: Any, is_samples: bool, weights: dict[int, Array], data: Any) -> Any:
+    return statistic(data, weights=tuple(weights.values()) if is_samples else weights[0])
 
 
 def _read_weighted(statistic: Any, source: Source, missing: str) -> tuple[Reading, Table]:
@@ -66,13 +66,13 @@ def _read_weighted(statistic: Any, source: Source, missing: str) -> tuple[Readin
     def layout(sizes: tuple[int, ...]) -> Layout:
         return Layout(tuple(Leaf((k,), (n,), None, sum(sizes[:k])) for k, n in enumerate(sizes)))
 
-    function = _taking_weights(statistic, source.is_samples)
+    function = partial(_taking_weights, statistic, source.is_samples)
     reading = trace(function, source, ROLE, layout(read_table(source, {}).sizes))
     dtypes = {path: kind[1] for path, kind in reading.looked_up if kind is not None}
     table = read_table(source, {path: dtypes[path] for path in reading.paths}, missing=missing)
     if table.n_dropped:
-        reading = replace(reading, call=replace(reading.call, params=layout(table.sizes)))
-        reading = reading.resized({path: table.sizes[source.sample_of(path)] for path in dtypes})
+        types = reading.types_for({path: table.sizes[source.sample_of(path)] for path in dtypes})
+        reading = retrace(replace(reading.call, params=layout(table.sizes)), types, reading.paths)
     if not reading.graph.downstream(reading.graph.inputs[:1]).issuperset(reading.graph.outputs):
         raise InputError(f"{ROLE} ignores its weights, so every replicate would be the same.")
     return reading, table
@@ -136,7 +136,7 @@ class _LeftOut:
 def _over_lanes(graph: Graph, is_rare: bool) -> tuple[Callable[..., Any], int]:
     """A graph compiled for a fixed number of data sets, and that number."""
     width = engine.lanes_for(working_bytes(graph), most=4 if is_rare else 64)
-    compile_ = jit_for_few(graph) if is_rare else jax.jit
+    compile_ = jit_for_few(graph) if is_rare else jit
     return compile_(jax.vmap(lambda *arguments: selecting(graph)(*arguments)[0])), width
 
 
@@ -190,6 +190,7 @@ class StatisticSubject:
         held = audit.holds_rows(reading, table.sizes)
         if held is not None and audit.depends_on_order(design, on_columns, estimate):
             audit.refuse_outside_rows(reading, held)
+        trace_jackknife(reading, design)
         return cls(reading, audit.with_labels(design, reading, on_columns), estimate)
 
     @property
@@ -230,7 +231,8 @@ class StatisticSubject:
         return {"values": _spread(outputs["values"].reshape(len(indices), nested, -1), np)}
 
     def _fingerprint(self, nested: int) -> dict[str, str]:
-        return {**self.design.fingerprint(), "statistic": f"{self.reading.graph.digest}/{nested}"}
+        known = self.design.fingerprint() | estimate_entry(self.estimate)
+        return known | {"statistic": f"{self.reading.graph.digest}/{nested}"}
 
     def _job(self, nested: int, count: int) -> engine.Job:
         design, graph = self.design, self.reading.graph

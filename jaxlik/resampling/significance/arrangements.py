@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxlik.errors import InputError
 from jaxlik.inference.signs import Signs
+from jaxlik.inputs.columns import joinable
 from jaxlik.inputs.layout import Path
 from jaxlik.inputs.source import column_name
 from jaxlik.inputs.table import Table
@@ -73,7 +74,10 @@ def _unread_rows(table: Table, rows: np.ndarray) -> dict[Path, np.ndarray]:
         if paths.issuperset(own):
             parts = [np.asarray(reduce(getitem, path, data)) for path in own]
             if [x.shape for x in parts] == [(n, *parts[0].shape[1:]) for n in table.sizes]:
-                dealt = np.split(np.concatenate(parts)[rows], np.cumsum(table.sizes[:-1]))
+                dealt = np.split(
+                    np.concatenate(joinable(parts) if parts[0].ndim == 1 else parts)[rows],
+                    np.cumsum(table.sizes[:-1]),
+                )
                 moved.update(zip(own, dealt, strict=True))
     return moved
 
@@ -124,6 +128,14 @@ def split(
     If `ordered`, each order of the rows within a sample is an arrangement of its own.
     """
     columns, samples = dict(zip(table.paths, table.columns, strict=True)), range(len(table.sizes))
+    for name in names:
+        coded = (table.source.column((sample, *name)).categories for sample in samples)
+        if len({None if each is None else tuple(each) for each in coded}) > 1:
+            raise InputError(
+                f"The samples are pooled, but {column_name((0, *name))} has other categories than "
+                "it has in another sample, so one code would mean two things. Give them the same "
+                "categories, with one pd.CategoricalDtype or pl.Enum."
+            )
     pooled = tuple(np.concatenate([columns[s, *name] for s in samples]) for name in names)
     labels = np.arange(table.n_rows) if ordered else np.repeat(samples, table.sizes)
     order, arrays, count = orders([labels], strata, limit, deals_rows=True)

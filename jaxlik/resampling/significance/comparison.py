@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlik import engine
+from jaxlik.engine.job import estimate_entry
 from jaxlik.errors import InputError
 from jaxlik.fit import Fit
 from jaxlik.inference.fixed_values import FixedValues
@@ -91,7 +92,7 @@ class Comparison:
             )
         observed = max(2 * float(gap), 0.0)
         return Comparison(
-            Target(problem, fit._search.starts),
+            Target(problem, fit._search.starts, needs_start=problem.is_start_given),
             Target(under.problem, starts),
             under.solution,
             restriction,
@@ -180,4 +181,5 @@ class _Job(Refits):
             "model": _digest(models.full),
             "null": digest_of(_digest(models.null), restriction),
             "scheme": self.data_sets.digest,
+            **estimate_entry(np.array([models.observed])),
         }

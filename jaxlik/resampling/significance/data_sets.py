@@ -11,10 +11,11 @@ from jax import Array
 from jaxlik.inputs.layout import Path
 from jaxlik.inputs.table import Table
 from jaxlik.solvers.refit import Draws
+from jaxlik.tracing.compiler import jit
 from jaxlik.tracing.graph import digest_of
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _one(draw: Any, arrays: Any, seed_words: Array, index: Array) -> tuple[Array, ...]:
     return draw(arrays, seed_words, index)[0]
 
@@ -50,6 +51,6 @@ class DataSets:
     def sample(self, seed_words: np.ndarray, index: int) -> Any:
         """One data set, nested as the user's data are. Every row has weight 1."""
         new = self._replaced(seed_words, index)
-        if self.table.weights_path is not None:
-            new.setdefault(self.table.weights_path, np.ones(self.table.n_rows, int))
+        if (path := self.table.weights_path) is not None and path not in self.table.paths:
+            new.setdefault(path, np.ones(self.table.n_rows, int))
         return self.table.rebuild(replaced=new)

@@ -13,16 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlik.resampling.statistic import jit_for_few
+from jaxlik.lanes import unfused
+from jaxlik.tracing.compiler import jit_for_few
+from jaxlik.tracing.conversion import EXACT, STEPS, SUMS
 from jaxlik.tracing.graph import Graph, Node, apply
 
 _TRIALS = 8
 _ULPS = 4
 _LEAST_RELATIVE = 100 * np.finfo(float).eps
 _MOST_OPAQUE_CHANGE = 1e-7
-_STEPS = ("sign", "floor", "ceil", "round", "rem")
-_EXACT = ("select_n", "copy", "abs", "neg", "max", "min", "stop_gradient")
-_SUMS = ("reduce_sum", "dot_general", "cumsum", "scatter-add")
 
 
 def _is_float(value: Any) -> bool:
@@ -40,17 +39,18 @@ def _jolted(value: Array, size: Array, salt: Array) -> Array:
 
 def _disturbed(node: Node, operands: list[Any], clean: Sequence[Any], salt: Array) -> list[Any]:
     """One operation on disturbed operands, given its undisturbed results."""
-    if node.op in _STEPS or not any(map(_is_float, clean)):
+    if node.op in STEPS or not any(map(_is_float, clean)):
         return list(clean)
     results = apply(node, operands)
-    if node.op in _SUMS:
+    if node.op in SUMS:
         (size,) = apply(node, [jnp.abs(x) if _is_float(x) else x for x in operands])
         terms = max(x.size for x in operands) / max(size.size, 1)
         # XLA adds up a plain sum pairwise, but the others in turn, so that their errors grow.
         growth = 1 if node.op == "reduce_sum" else max(1, terms**0.5 / 8)
         return [_jolted(results[0], growth * size, salt)]
     if node.elementwise:
-        return [x if node.op in _EXACT else _jolted(x, x, salt) for x in results]
+        # Fused, a long formula with a jolt at every step can take XLA hours to compile.
+        return [x if node.op in EXACT else unfused(partial(_jolted, x, x, salt)) for x in results]
     is_opaque = node.closed or len(results) > 1
     return [
         (_near(_jolted(new, new, salt), old) if is_opaque else new) if _is_float(old) else old

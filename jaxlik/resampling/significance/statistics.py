@@ -3,10 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlik import engine
+from jaxlik import engine, random
+from jaxlik.engine.job import estimate_entry
 from jaxlik.inputs.source import Source
 from jaxlik.inputs.table import Table
 from jaxlik.resampling.results import value_codes
@@ -18,14 +21,15 @@ from jaxlik.resampling.statistic import (
     ROLE,
     Applied,
     StatisticJob,
-    evaluate,
     observe,
-    working_bytes,
 )
+from jaxlik.tracing.compiler import working_bytes
 from jaxlik.tracing.graph import Graph
 from jaxlik.tracing.reading import Reading, read, trace
+from jaxlik.tracing.rows import ignores_order
 
-_REORDERINGS = 12
+_LEAST_REORDERINGS = 10_000
+_ROUNDING = 1e-10  # of a value that is much larger than the observed one
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,16 @@ class _AllColumns:
         return [new.get(k, column) for k, column in enumerate(arrays[1])]
 
 
-def _job(graph: Graph, arrangements: DataSets, count: int) -> StatisticJob:
+def _job(graph: Graph, arrangements: DataSets, count: int, observed: np.ndarray) -> StatisticJob:
     draws, table = arrangements.draws, arrangements.table
     return StatisticJob(
         Applied(graph, _AllColumns(draws.draw, tuple(map(table.paths.index, draws.paths)))),
         (draws.arrays, table.columns),
         working_bytes(graph) + 12 * table.n_rows,
-        lambda: {"statistic": graph.digest, "data": table.digest, "scheme": arrangements.digest},
+        lambda: (
+            estimate_entry(observed)
+            | {"statistic": graph.digest, "data": table.digest, "scheme": arrangements.digest}
+        ),
         count,
     )
 
@@ -69,17 +76,46 @@ def _read(statistic: Any, source: Source, missing: str) -> tuple[Reading, Table]
     return reading.retyped(shared), replace(table, columns=columns)
 
 
-def _order_matters(graph: Graph, table: Table, observed: np.ndarray, tolerance: np.ndarray) -> bool:
-    """Whether the statistic changes when rows trade places within their samples."""
-    rng, firsts = np.random.default_rng(0), np.cumsum((0, *table.sizes[:-1]))
+@dataclass(frozen=True)
+class _Reordered:
+    """How far the statistic of a listed split moves when each sample's rows are shuffled."""
 
-    def reordered() -> np.ndarray:
-        rows = [first + rng.permutation(n) for first, n in zip(firsts, table.sizes, strict=True)]
-        return evaluate(graph, *table.take(np.concatenate(rows)))
+    listed: Applied
+    samples: tuple[int | None, ...]  # of each column
+    splits: int
 
-    return not all(
-        np.allclose(reordered(), observed, rtol=0, atol=4 * tolerance) for _ in range(_REORDERINGS)
+    def __call__(self, arrays: Any, seed_words: Array, index: Array) -> Array:
+        columns = self.listed.draw(arrays, seed_words, index % self.splits)
+        words = jax.random.key_data(engine.replicate_key(seed_words, index))
+        shuffled = [
+            x if s is None else x[random.permutation(engine.replicate_key(words, s), len(x))]
+            for x, s in zip(columns, self.samples, strict=True)
+        ]
+        (before,), (after,) = (self.listed.graph(*each) for each in (columns, shuffled))
+        is_same = (before == after) | (jnp.isnan(before) & jnp.isnan(after))
+        return jnp.where(is_same, 0, jnp.abs(after - before) - _ROUNDING * jnp.abs(before))
+
+
+def _order_matters(job: StatisticJob, table: Table, tolerance: np.ndarray) -> bool:
+    """Whether a split's statistic depends on the order of the rows within its samples.
+
+    Where the graph does not rule that out, every split is also computed in a random order. Those
+    values make a valid test whatever the statistic, and the listed ones stand only if they agree.
+    """
+    listed = job.replicate
+    assert isinstance(listed, Applied)
+    pairs = zip(table.paths, table.columns, strict=True)
+    samples = tuple(table.source.sample_of(path) if x.ndim else None for path, x in pairs)
+    by_sample = (
+        [value for value, own in zip(listed.graph.inputs, samples, strict=True) if own == sample]
+        for sample in range(len(table.sizes))
     )
+    if all(ignores_order(listed.graph, columns) for columns in by_sample):
+        return False
+    count = max(job.count, _LEAST_REORDERINGS)
+    job = replace(job, replicate=_Reordered(listed, samples, job.count), count=count)
+    moves = engine.run(job, count, engine.Options(0, False)).outputs["values"]
+    return not (moves <= 4 * tolerance).all()
 
 
 def _capped(
@@ -113,12 +149,14 @@ def permute_statistic(
     graph, arrangements = reading.graph, design.arrange(table, "the statistic")
     observed = observe(reading, table)
     tolerance = tie_tolerance(graph, table.columns, observed)
-    may_list = table.source.is_samples and arrangements.draws.limit is not None
-    if may_list and _order_matters(graph, table, observed, tolerance):
+    splits = arrangements.draws.limit if table.source.is_samples else None
+    if splits and _order_matters(_job(graph, arrangements, splits, observed), table, tolerance):
         arrangements = design.arrange(table, "the statistic", ordered=True)
     limit = arrangements.draws.limit
     count = limit or design.count
-    run = engine.run(_job(graph, arrangements, count), count, options, label="permutations")
+    run = engine.run(
+        _job(graph, arrangements, count, observed), count, options, label="permutations"
+    )
     values = run.outputs["values"]
     return ResamplingTest(
         reading.output.names,

@@ -46,13 +46,19 @@ class Curvatures(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """The arrays that a `Quick` needs. `precise` is `shared` in float64, if that is used."""
+    """The arrays that a `Quick` needs.
+
+    Attributes:
+        precise: `shared` in float64, if that is in float32.
+        start: A v at which each lane's likelihood must be finite too, or None.
+    """
 
     frame: Frame
     inputs: Inputs
     shared: Parts
     precise: Parts | None = None
     curvatures: Curvatures | None = None
+    start: Any = None
 
 
 class Outcome(NamedTuple):
@@ -70,17 +76,15 @@ class Quick:
 
     A lane that has lost a direction has no score along it, and would seem converged. So every plan
     sees each lane's true information once, at the start or at the end, or knows that it cannot be
-    singular.
+    singular. Steps in float32 only find a start: every answer rests on a score in float64.
 
     Attributes:
         first: Where the first estimate of the information comes from.
-        polish: Whether float32 is too coarse for the last step.
         wanted: What the caller reads. Each level includes those before it.
     """
 
     centred: Centred
     first: Literal["identity", "table", "derivatives"]
-    polish: bool
     wanted: Wanted
 
     @property
@@ -119,20 +123,26 @@ class Quick:
     ) -> Outcome:
         """Refit lanes that have their own `varying` columns, or weights, or both."""
         frame, inputs = prepared.frame, prepared.inputs
-        data = inputs, own_parts(self.centred, frame, inputs, varying), weights, lanes
-        precise = sums = Sums(self.centred, frame, prepared.shared, *data)
-        if prepared.precise is not None:
-            precise = Sums(replace(self.centred, single=False), frame, prepared.precise, *data)
+        own, double = (
+            own_parts(self.centred, frame, inputs, varying),
+            replace(self.centred, single=False),
+        )
+        exact = prepared.shared if prepared.precise is None else prepared.precise
+        sums = Sums(self.centred, frame, prepared.shared, inputs, own, weights, lanes)
+        precise = Sums(double, frame, exact, inputs, own, weights, lanes)
+        twins = own._replace(values=own_parts(double, frame, inputs, varying, True).values)
+        support = Sums(double, frame, exact, inputs, twins, weights, lanes)
         zero = jnp.zeros(len(frame.centre), self.centred.dtype)
         v, done, information = jnp.zeros((len(zero), lanes)), jnp.ones(lanes, bool), None
         if len(zero):
             inverse = self._first_inverse(sums, prepared, weights, zero)
-            tolerance = _ROUGH_DISTANCE if self.polish else _SECANT_DISTANCE
+            is_rough = self.centred.single and self.wanted != "information"
+            tolerance = _ROUGH_DISTANCE if is_rough else _SECANT_DISTANCE
             v, inverse, done = converge(
                 sums.score, sums.score(zero), inverse, tolerance, stragglers
             )
             v = v.astype(float)
-        if len(zero) and (self.polish or self.wanted == "information"):
+        if len(zero) and (self.centred.single or self.wanted == "information"):
             limit, score = _POLISH_DISTANCE, precise.score(v)
             if self.wanted == "information":
                 information = precise.information(v)
@@ -141,9 +151,11 @@ class Quick:
             done &= is_tame(inverse) & (total(step * score) < limit**2)
         else:
             step = jnp.zeros_like(v)
+        if prepared.start is not None:
+            done &= jnp.isfinite(support.value(prepared.start, finite_only=True))
         points = jax.vmap(frame.point, 1)(v + step)
         if self.wanted == "estimates":
-            return Outcome(points, done & jnp.isfinite(sums.value(v, finite_only=True)))
+            return Outcome(points, done & jnp.isfinite(support.value(v, finite_only=True)))
         value = precise.value(v + step)
         if self.wanted == "information":
             whiten = jnp.linalg.inv(frame.basis) if len(zero) else frame.basis

@@ -174,8 +174,13 @@ class Centred:
         read = np.array(self._entries(self.graph.needed(self._predictors)), int)
         return read[self._is_curved[read]]
 
-    def parts(self, frame: Frame, columns: Sequence[Array], own: bool) -> Parts:
-        """What is worked out ahead: for all lanes, or if `own` for the lane of these columns."""
+    def parts(
+        self, frame: Frame, columns: Sequence[Array], own: bool, finite_only: bool = False
+    ) -> Parts:
+        """What is worked out ahead: for all lanes, or if `own` for the lane of these columns.
+
+        With `finite_only` they serve only `terms` with that option.
+        """
         graph, size = self.graph, len(frame.centre)
         known = dict(zip(graph.inputs[1:], columns, strict=True))
         chosen = [value for value in self._predictors if (value in self._own) == own]
@@ -186,17 +191,23 @@ class Centred:
         theta, to_theta = jax.linearize(partial(self.theta, frame=frame), jnp.zeros(size))
         moves = jnp.vstack([jax.vmap(to_theta)(jnp.eye(size)), np.eye(len(theta))[self._curved]])
         bases, change = jax.linearize(predictors, theta)
-        values, slopes = graph.compute(known, self._hoisted(own)), jax.vmap(change)(moves)
-        return self.rounded(Parts(tuple(values), tuple(bases), tuple(slopes)))
+        run = (lambda node, x: apply(self._finite_twin(node), x)) if finite_only else apply
+        values, slopes = graph.compute(known, self._hoisted(own), run), jax.vmap(change)(moves)
+        return Parts(tuple(values), tuple(bases), tuple(slopes))
 
     @cached_property
     def _only_summed(self) -> set[int]:
         """Values that reach the result by sums and products alone."""
         elsewhere: set[int] = set()
-        for node in reversed(self._repeated):
+        for node in reversed(self.graph.nodes):
             if node.op not in _SUM_LIKE or not elsewhere.isdisjoint(node.outputs):
                 elsewhere.update(node.inputs)
-        return self._moving - elsewhere
+        return set(range(len(self.graph.types))) - elsewhere
+
+    def _finite_twin(self, node: Node) -> Node:
+        """A cheaper node whose result makes the terms finite only where this one's does."""
+        suits = node.op in FINITE_TWINS and node.outputs[0] in self._only_summed
+        return node._replace(op="twin", stand_in=FINITE_TWINS[node.op]) if suits else node
 
     def _entries(self, nodes: Sequence[Node]) -> list[int]:
         """The entries of theta that these nodes read."""
@@ -211,24 +222,14 @@ class Centred:
         return sorted(entries)
 
     @cached_property
-    def outside_predictors(self) -> list[int]:
+    def _outside_predictors(self) -> list[int]:
         """The entries of theta that the repeated part reads directly."""
         return self._entries(self._repeated)
 
     @property
     def _is_forward(self) -> bool:
         """Whether those are few enough to differentiate in forward mode."""
-        return len(self.outside_predictors) <= _MOST_SCALARS
-
-    @cached_property
-    def divisors(self) -> list[int]:
-        """What the repeated part divides by, where that is linear in theta or holds no data."""
-        graph, linear = self.graph, self._linear_values(own=True)
-        below = {node.inputs[1] for node in self._repeated if node.op == "div"}
-        powers = (node for node in self._repeated if node.op == "integer_pow")
-        below.update(node.inputs[0] for node in powers if node.params["y"] < 0)
-        with_data = graph.downstream(graph.inputs[1:]) - linear
-        return sorted(below & self._moving - with_data)
+        return len(self._outside_predictors) <= _MOST_SCALARS
 
     def _arguments(self, v: Array, frame: Frame, parts: Parts) -> tuple[Array, tuple[Array, ...]]:
         """Theta and the predictors at v."""
@@ -251,9 +252,8 @@ class Centred:
         known.update(zip((graph.inputs[0], *self._predictors), (theta, *predictors), strict=True))
 
         def run(node: Node, operands: list[Any]) -> Sequence[Any]:
-            if finite_only and node.op in FINITE_TWINS and node.outputs[0] in self._only_summed:
-                node = node._replace(stand_in=FINITE_TWINS[node.op])
-            elif node.op in cheaper and node.stand_in is not None:
+            node = self._finite_twin(node) if finite_only else node
+            if node.op in cheaper and node.stand_in is not None:
                 node = node._replace(stand_in=cheaper[node.op])
             if not self._is_forward and node.elementwise and not node.closed:
                 shape, pairs = graph.shape(node.outputs[0]), zip(operands, node.inputs, strict=True)
@@ -289,7 +289,7 @@ class Centred:
             # Forward mode cancels within each row, and then sums once.
             rest = partial(self._rest, predictors=predictors, parts=parts)
             by_theta = jnp.zeros_like(theta)
-            for entry in self.outside_predictors:
+            for entry in self._outside_predictors:
                 axis = (np.arange(len(theta)) == entry).astype(theta.dtype)
                 by_theta += axis * total(weights * jax.jvp(rest, (theta,), (axis,))[1])
         return to_v((by_theta, by_predictors))[0]

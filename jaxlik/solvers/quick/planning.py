@@ -12,9 +12,10 @@ from jaxlik.likelihood.problem import Problem
 from jaxlik.solvers.matrices import FLAT
 from jaxlik.solvers.quick.batch import Prepared, Quick, Wanted
 from jaxlik.solvers.quick.centred import Centred, Frame, Parts
-from jaxlik.solvers.quick.precision import precision_needed
+from jaxlik.solvers.quick.precision import is_too_coarse
 from jaxlik.solvers.quick.tables import Exposure, rows_to_tabulate, tabulate
 from jaxlik.tracing.compiler import sized_jit
+from jaxlik.tracing.graph import to_single
 
 _BLOCK_ROWS = 2048
 _MOST_FREE = 300
@@ -35,11 +36,14 @@ def _in_blocks(column: Array, blocks: int) -> Array:
 
 
 @sized_jit
-def _shared(centred: Centred, frame: Frame, columns: tuple[Array, ...]) -> Parts:
+def _shared(centred: Centred, frame: Frame, columns: tuple[Array, ...]) -> tuple[Parts, Parts]:
+    """The shared parts of each block, in float64 and in float32."""
     if centred.blocks == 1:
-        return jax.tree.map(lambda x: x[None], centred.parts(frame, columns, own=False))
-    split = tuple(_in_blocks(column, centred.blocks) for column in columns)
-    return lax.map(lambda block: centred.parts(frame, block, own=False), split)
+        parts = jax.tree.map(lambda x: x[None], centred.parts(frame, columns, own=False))
+    else:
+        split = tuple(_in_blocks(column, centred.blocks) for column in columns)
+        parts = lax.map(lambda block: centred.parts(frame, block, own=False), split)
+    return parts, jax.tree.map(to_single, parts)
 
 
 def plan(
@@ -63,28 +67,30 @@ def plan(
     """
     if len(centre) > _MOST_FREE or (basis := _whitening(information)) is None:
         return None
+    if problem.has_open_loop:
+        return None  # the quick path needs both forward and reverse mode
     n, columns = problem.table.n_rows, problem.table.columns
     exposure = None if varying or not len(centre) else exposure
-    centred = Centred(problem.likelihood, 1, varying, single=len(centre) > 0)
-    if exposure is not None and n > 4 * _BLOCK_ROWS and problem.reading.is_rowwise:
+    centred = Centred(problem.likelihood, 1, varying, single=False)
+    if exposure is not None and n > 4 * _BLOCK_ROWS:
         blocks = -(-n // _BLOCK_ROWS)
-        graph = problem.reading.resized(-(-n // blocks)).graph
-        centred = replace(centred, likelihood=Likelihood(graph, problem.coordinates), blocks=blocks)
+        if (graph := problem.reading.for_rows(-(-n // blocks))) is not None:
+            block = Likelihood(graph, problem.coordinates)
+            centred = replace(centred, likelihood=block, blocks=blocks)
     frame = Frame(centre, basis, problem.anchor)
-    prepared = Prepared(frame, problem.inputs, _shared(centred, frame, columns))
-
-    precision = precision_needed(problem, centred, prepared) if centred.single else None
-    polish = precision == "polish"
-    if precision == "double":
-        centred = replace(centred, single=False)
-        prepared = prepared._replace(shared=_shared(centred, frame, columns))
-    elif centred.single and (polish or wanted != "estimates"):
-        precise = _shared(replace(centred, single=False), frame, columns)
-        prepared = prepared._replace(precise=precise)
+    precise, rough = _shared(centred, frame, columns)
+    single, prepared = (
+        replace(centred, single=True),
+        Prepared(frame, problem.inputs, rough, precise),
+    )
+    if len(centre) and not is_too_coarse(problem, single, prepared):
+        centred = single
+    else:
+        prepared = Prepared(frame, problem.inputs, precise)
 
     rows = None if exposure is None else rows_to_tabulate(problem, centred, prepared, exposure)
     if rows is not None and len(rows):
         prepared = prepared._replace(curvatures=tabulate(problem, centred, prepared, rows))
-        return Quick(centred, "table", polish, wanted), prepared
+        return Quick(centred, "table", wanted), prepared
     is_guarded = rows is not None or wanted == "information"
-    return Quick(centred, "identity" if is_guarded else "derivatives", polish, wanted), prepared
+    return Quick(centred, "identity" if is_guarded else "derivatives", wanted), prepared

@@ -16,9 +16,9 @@ from jaxlik.special import elementary, kernels
 
 # These are finite only where the costly functions are.
 FINITE_TWINS: dict[str, Callable[..., Array]] = {
-    **dict.fromkeys(["lgamma", "softplus", "log_ndtr"], lambda x: x),
+    **dict.fromkeys(["softplus", "log_ndtr"], lambda x: x),
     "logaddexp": jnp.maximum,
-    "log": lambda x: jnp.where(x > 0, x, jnp.nan),
+    **dict.fromkeys(["log", "lgamma"], lambda x: jnp.where(x > 0, x, jnp.nan)),
     "log1p": lambda x: jnp.where(x > -1, x, jnp.nan),
     "xlogy": lambda x, y: jnp.where((y > 0) | (x == 0), x + y, jnp.nan),
     "xlog1py": lambda x, y: jnp.where((y > -1) | (x == 0), x + y, jnp.nan),

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,13 +15,19 @@ from jaxlik.solvers.quick.algebra import total
 from jaxlik.solvers.quick.centred import Centred, Frame, Parts
 
 
-def own_parts(centred: Centred, frame: Frame, inputs: Inputs, varying: tuple[Array, ...]) -> Parts:
+def own_parts(
+    centred: Centred,
+    frame: Frame,
+    inputs: Inputs,
+    varying: tuple[Array, ...],
+    finite_only: bool = False,
+) -> Parts:
     """What is worked out once for each lane from its own columns, in float64."""
 
     def lane(columns: tuple[Array, ...]) -> Parts:
         replaced = dict(zip(centred.varying, columns, strict=True))
         merged = [replaced.get(k, usual) for k, usual in enumerate(inputs.columns)]
-        return replace(centred, single=False).parts(frame, merged, own=True)
+        return centred.parts(frame, merged, own=True, finite_only=finite_only)
 
     parts = jax.vmap(lane)(varying) if varying else Parts()
     # Left to itself, XLA transposes the slopes anew for each of their uses.

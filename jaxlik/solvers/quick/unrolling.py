@@ -103,9 +103,7 @@ class _Unroller:
     def _gathered(self, node: Node) -> Any:
         (table, indices), (output,) = node.inputs, node.outputs
         axis, fill = self._rows(table), node.params["fill_value"]
-        is_by_row = axis in (None, *node.params["dimension_numbers"].operand_batching_dims) or any(
-            each.op == "iota" for each in self.old.needed([indices])
-        )
+        is_by_row = axis in (None, *node.params["dimension_numbers"].operand_batching_dims)
         is_plain = self.old.types[table].dtype == float and (fill is None or np.isnan(fill))
         is_single = math.prod(self._outline(output)) == 1
         if indices in self.moving or not (is_by_row and is_plain and is_single):
@@ -152,7 +150,7 @@ class _Unroller:
             ]
         if op == "concatenate" and params["dimension"] != axis:
             return np.concatenate(cells, params["dimension"])
-        return np.stack(cells, params["axis"]) if op == "stack" else None
+        return np.stack(cells, params["axis"]) if op == "stack" and params["axis"] != axis else None
 
     def take(self, node: Node) -> None:
         output = node.outputs[0]
