@@ -166,7 +166,8 @@ def _frozen(equation: JaxprEqn) -> Callable[..., Any] | None:
         rule, moving = derivative(equation)
     except Exception:  # it may never be needed
         return None
-    forward, backward = jaxpr_as_fun(equation.params["call_jaxpr"]), jaxpr_as_fun(rule)
+    forward = jaxpr_as_fun(equation.params["call_jaxpr"])
+    backward = jax.jit(jaxpr_as_fun(rule))  # or the rules within it may be given NumPy constants
     function = jax.custom_vjp(lambda *operands: forward(*operands))
 
     def pull(operands: tuple[Array, ...], cotangents: Sequence[Array]) -> tuple[Any, ...]:
