@@ -51,6 +51,16 @@ class Column(NamedTuple):
             return self
         return _from_numpy(np.asarray(self.categories)[self.values])._replace(gaps=self.gaps)
 
+    @property
+    def hides_numbers(self) -> bool:
+        """Whether it is a Categorical of numbers other than its codes."""
+        decoded = self.decoded()
+        return (
+            decoded is not self
+            and not decoded.is_text
+            and bool((decoded.values != self.values).any())
+        )
+
     def cells(self, rows: np.ndarray | slice | EllipsisType = ...) -> np.ndarray:
         """These rows with nothing rounded, and with NaN, NaT or None where a cell is missing."""
         cells = (self.values if self.exact is None else self.exact)[rows]

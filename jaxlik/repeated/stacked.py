@@ -38,8 +38,7 @@ def _stack(value: Any, path: Path) -> np.ndarray:
         raise InputError(
             f"each names {name}, which must be an array of numbers with a row for each data set."
         )
-    decoded = column.decoded()
-    if decoded is not column and not decoded.is_text and (decoded.values != column.values).any():
+    if column.hides_numbers:
         raise InputError(
             f"each names {name}, a Categorical of numbers, which could mean them or their codes. "
             "Pass np.asarray(column) for the numbers, or column.cat.codes for the codes."

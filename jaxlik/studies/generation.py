@@ -35,7 +35,7 @@ def data_words(seed_words: Any, index: Any) -> Array:
 class _Nesting(NamedTuple):
     shape: Shape
     paths: tuple[Path, ...]
-    others: dict[Path, Any]  # fixed columns that hold text or missing values, as they were given
+    others: dict[Path, Any]  # fixed columns that an array cannot stand for, as they were given
 
 
 def _at(data: Any, path: Path) -> Any:
@@ -73,7 +73,13 @@ class _CallGenerator:
                 raise InputError("generate must return one data set, but it returns None.")
             source = Source(data)
             paths = tuple(path for path in source.paths() if _is_numeric(data, source, path))
-            others = {p: deepcopy(_at(data, p)) for p in source.paths() if p not in paths}
+            # As weights, a Categorical of numbers means them, so a model must get it as it is.
+            others = {
+                p: deepcopy(_at(data, p))
+                for p in source.paths()
+                if p not in paths
+                or (not _is_drawn(_at(data, p)) and source.column(p).hides_numbers)
+            }
             columns = [_column(data, source, path) for path in paths]
             return _Nesting(source.shape, paths, others), columns
 

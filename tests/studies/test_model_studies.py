@@ -221,3 +221,14 @@ def test_calibration_finds_the_exact_coverages():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(jl.InputError, match=message):
         call()
+
+
+def test_a_categorical_of_numbers_is_its_values_as_weights_and_its_codes_otherwise():
+    def generate(key):
+        return {"y": jax.random.normal(key, (4,)), "w": pd.Categorical([1, 2, 3, 4])}
+
+    model = jl.Model(lambda m, d: -((d["y"] - m) ** 2) / 2, 0.0)
+    estimators = {"m": jl.estimator(model, weights="w"), "codes": lambda d: d["w"].sum()}
+    result = jl.study(generate, estimators, truth=0.0, n_simulations=3, seed=0)
+    expected = np.average(result.sample(2)["y"], weights=[1, 2, 3, 4])
+    assert result.replicates.loc[2, ["m", "codes"]].tolist() == pytest.approx([expected, 6])
